@@ -1,0 +1,143 @@
+//! `sotto.toml`.
+
+pub mod edit;
+
+use std::{
+    net::{Ipv4Addr, SocketAddr, SocketAddrV4},
+    path::PathBuf,
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use secrecy::{ExposeSecret, SecretString};
+use sotto_common::{
+    layout::Layout,
+    namespace::Namespace,
+    settings::{Name, Section, Setting, SettingsFile, SharedSettings},
+};
+use url::{Host, Url};
+
+use crate::{
+    ledger::Location,
+    model::{
+        agent::{Agent, Agents, Senders},
+        limits::{Limits, Rate},
+    },
+};
+
+pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 29330));
+pub const DEFAULT_METRICS_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 29331));
+
+pub struct Config {
+    pub shared: SharedSettings,
+    pub appservice_id: String,
+    pub hs_token: SecretString,
+    pub listen: SocketAddr,
+    pub metrics_listen: SocketAddr,
+    pub ledger: Location,
+    pub sidecar: Option<PathBuf>,
+    pub limits: Limits,
+    pub concurrency: usize,
+    pub request_timeout: Duration,
+    pub task_timeout: Duration,
+    pub catch_up_interval: Duration,
+    pub drain_timeout: Duration,
+    /// As read at start. The running service takes its agents from a channel that a reload updates.
+    pub agents: Arc<Agents>,
+}
+
+impl Config {
+    pub fn load(layout: &Layout) -> Result<Self> {
+        Self::read(layout, SettingsFile::open(&layout.app_settings())?)
+    }
+
+    fn read(layout: &Layout, file: SettingsFile) -> Result<Self> {
+        file.read(|top| {
+            let (shared, hs_token) = (SharedSettings::read(top), top.required("hs_token"));
+            let namespace = shared.as_ref().map(|shared| &shared.namespace);
+            let agents = top.tables("agents", |name, section| read_agent(name, section, namespace));
+            Some(Self {
+                appservice_id: top.or("appservice_id", "sotto".into()),
+                listen: top.or("listen", DEFAULT_LISTEN),
+                metrics_listen: top.or("metrics_listen", DEFAULT_METRICS_LISTEN),
+                ledger: match top.optional("database_url") {
+                    Some(DatabaseUrl(url)) => Location::Postgres(url),
+                    None => Location::embedded(layout),
+                },
+                sidecar: top.optional::<PathBuf>("sidecar").map(|socket| layout.app().join(socket)),
+                limits: read_limits(top),
+                concurrency: top.or("concurrency", 64u32) as usize,
+                request_timeout: top.or("request_timeout", Duration::from_mins(5)),
+                task_timeout: top.or("task_timeout", Duration::from_mins(30)),
+                catch_up_interval: top.or("catch_up_interval", Duration::from_mins(5)),
+                drain_timeout: top.or("drain_timeout", Duration::from_secs(25)),
+                agents: Arc::new(agents.into_iter().map(|agent| (agent.ghost.clone(), Arc::new(agent))).collect()),
+                // Last, so that every other key has been read and checked.
+                shared: shared?,
+                hs_token: hs_token?,
+            })
+        })
+    }
+}
+
+fn read_limits(top: &mut Section) -> Limits {
+    let default = Limits::default();
+    let limits = Limits {
+        key_wait: top.or("encrypted_intake_key_wait", default.key_wait),
+        max_prompt_age: top.or("max_prompt_age", default.max_prompt_age),
+        retention: top.or("retention", default.retention),
+        room_capacity: top.or("room_queue_capacity", default.room_capacity),
+        global_capacity: top.or("global_queue_capacity", default.global_capacity),
+        sender_rate: Rate {
+            per_minute: top.or("sender_rate_per_minute", default.sender_rate.per_minute),
+            burst: top.or("sender_rate_burst", default.sender_rate.burst),
+        },
+        room_rate: Rate {
+            per_minute: top.or("room_rate_per_minute", default.room_rate.per_minute),
+            burst: top.or("room_rate_burst", default.room_rate.burst),
+        },
+    };
+    if limits.retention < limits.max_prompt_age {
+        top.reject("retention", "it must be at least `max_prompt_age`");
+    }
+    limits
+}
+
+fn read_agent(Name(name): Name, section: &mut Section, namespace: Option<&Namespace>) -> Option<Agent> {
+    let (url, card_url) = (section.required::<Url>("url"), section.optional::<Url>("card"));
+    let allow = section.list("allow");
+    let allow_plain_http = section.or("allow_plain_http", false);
+    for (key, url) in [("url", &url), ("card", &card_url)] {
+        if url.as_ref().is_some_and(leaves_the_machine_in_the_clear) && !allow_plain_http {
+            let remedy = "use https://, or opt in with `allow_plain_http = true` (`--allow-plain-http`)";
+            section.reject(key, &format!("plain http:// would carry prompts off this machine unencrypted; {remedy}"));
+        }
+    }
+    let namespace = namespace?;
+    let ghost = namespace.ghost(&name).parse().map_err(|_| section.reject("url", "the ghost's user ID is too long"));
+    let allow = allow.unwrap_or_else(|| vec![Senders::Server(namespace.server.clone())]);
+    Some(Agent { ghost: ghost.ok()?, name, url: url?, card_url, allow })
+}
+
+fn leaves_the_machine_in_the_clear(url: &Url) -> bool {
+    let is_loopback = match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        host => host == Some(Host::Domain("localhost")),
+    };
+    url.scheme() == "http" && !is_loopback
+}
+
+#[derive(Clone)]
+pub struct DatabaseUrl(pub SecretString);
+
+impl Setting for DatabaseUrl {
+    fn parse(text: &str) -> Result<Self, String> {
+        let url = SecretString::from(text);
+        match Url::parse(url.expose_secret()) {
+            Ok(parsed) if matches!(parsed.scheme(), "postgres" | "postgresql") => Ok(Self(url)),
+            _ => Err("expected a URL like postgres://user:password@host/database; leave it out to use SQLite".into()),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! What every stage works with, and what can get in its way.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use sotto_common::{backoff::Backoff, homeserver::Transport};
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    a2a::A2a,
+    config::Config,
+    homeserver::{self, Homeserver},
+    ledger::{self, Ledger, Rules},
+    model::{
+        UserId,
+        agent::{Agent, Agents},
+    },
+    sidecar::{self, Sidecar},
+    telemetry::Metrics,
+};
+
+/// Work is also made due at once when the homeserver or the sidecar comes back.
+const RETRY: Backoff = Backoff::millis(100, 30_000);
+
+pub struct Context {
+    pub config: Config,
+    pub ledger: Ledger,
+    pub homeserver: Homeserver,
+    pub sidecar: Option<Sidecar>,
+    pub a2a: A2a,
+    pub metrics: Metrics,
+    pub agents: watch::Sender<Arc<Agents>>,
+    /// The ghosts that are registered and, with a sidecar, have published their keys.
+    pub ready_ghosts: watch::Sender<HashSet<UserId>>,
+    pub homeserver_is_up: watch::Sender<bool>,
+    /// Each is marked changed when that happens.
+    pub sidecar_connected: watch::Sender<()>,
+    pub pushed: watch::Sender<()>,
+    /// No new work starts once this is cancelled.
+    pub draining: CancellationToken,
+}
+
+impl Context {
+    pub async fn new(config: Config) -> anyhow::Result<Self> {
+        let agents = watch::Sender::new(config.agents.clone());
+        let rules = Rules {
+            limits: config.limits.clone(),
+            namespace: config.shared.namespace.clone(),
+            agents: agents.subscribe(),
+            has_sidecar: config.sidecar.is_some(),
+        };
+        let transport = Transport::new(config.shared.homeserver.clone(), &config.shared.as_token)?;
+        Ok(Self {
+            ledger: Ledger::open(&config.ledger, rules).await?,
+            homeserver: Homeserver::new(transport, config.appservice_id.clone()),
+            sidecar: config.sidecar.as_deref().map(Sidecar::new).transpose()?,
+            a2a: A2a::new(config.request_timeout)?,
+            metrics: Metrics::new(),
+            agents,
+            ready_ghosts: Default::default(),
+            homeserver_is_up: Default::default(),
+            sidecar_connected: Default::default(),
+            pushed: Default::default(),
+            draining: Default::default(),
+            config,
+        })
+    }
+
+    pub fn agent(&self, ghost: &UserId) -> Option<Arc<Agent>> {
+        self.agents.borrow().get(ghost).cloned()
+    }
+}
+
+/// Why work has to be tried again later.
+#[derive(Debug, thiserror::Error)]
+pub enum Setback {
+    #[error(transparent)]
+    Ledger(#[from] ledger::Error),
+    #[error(transparent)]
+    Homeserver(#[from] homeserver::Error),
+    #[error(transparent)]
+    Sidecar(#[from] sidecar::Error),
+    #[error("{0}")]
+    Waiting(String),
+}
+
+impl Setback {
+    pub fn waiting_for(what: &str) -> Self {
+        Self::Waiting(format!("waiting for {what}"))
+    }
+
+    /// Whether this very request was refused, so that trying again cannot help.
+    pub fn is_final(&self) -> bool {
+        match self {
+            Self::Homeserver(error) => error.is_final(),
+            Self::Sidecar(error) => error.is_final(),
+            Self::Ledger(_) | Self::Waiting(_) => false,
+        }
+    }
+
+    pub fn delay(&self, earlier_failures: u32) -> Duration {
+        let asked = match self {
+            Self::Homeserver(error) => error.retry_after(),
+            Self::Sidecar(error) => error.retry_after(),
+            Self::Ledger(_) | Self::Waiting(_) => None,
+        };
+        RETRY.delay(earlier_failures).max(asked.unwrap_or_default())
+    }
+}

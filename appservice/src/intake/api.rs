@@ -1,0 +1,113 @@
+//! The Matrix appservice API. An error here stalls every room, so very little is one.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    body::{Body, to_bytes},
+    extract::{Path, Request, State},
+    http::{StatusCode, header::AUTHORIZATION},
+    middleware::{self, Next},
+    response::{IntoResponse, Response},
+    routing::{get, post, put},
+};
+use secrecy::ExposeSecret;
+use serde::Deserialize;
+use serde_json::{Value, json, value::RawValue};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use crate::{
+    clock,
+    context::Context,
+    ledger::Transaction,
+    model::{digest, event::Event},
+};
+
+const MAX_TRANSACTION_BYTES: usize = 32 << 20;
+const MAX_TRANSACTION_ID_BYTES: usize = 255;
+
+pub fn router(context: Arc<Context>) -> Router {
+    Router::new()
+        .route("/_matrix/app/v1/transactions/{id}", put(transaction))
+        .route("/_matrix/app/v1/ping", post(async || Json(json!({}))))
+        .route("/_matrix/app/v1/users/{user}", get(user))
+        .route_layer(middleware::from_fn_with_state(context.clone(), authenticate))
+        .fallback(async || Refusal::UnknownEndpoint)
+        .with_state(context)
+}
+
+enum Refusal {
+    NoToken,
+    WrongToken,
+    TooLarge,
+    NotATransaction,
+    NoSuchUser,
+    UnknownEndpoint,
+    Unavailable,
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let (status, errcode, error) = match self {
+            Self::NoToken => (StatusCode::UNAUTHORIZED, "M_MISSING_TOKEN", "send hs_token as a bearer token"),
+            Self::WrongToken => (StatusCode::FORBIDDEN, "M_FORBIDDEN", "that is not this appservice's hs_token"),
+            Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "M_TOO_LARGE", "the body was cut off or is over 32 MiB"),
+            Self::NotATransaction => (StatusCode::BAD_REQUEST, "M_BAD_JSON", "the body is not a transaction"),
+            Self::NoSuchUser => (StatusCode::NOT_FOUND, "M_NOT_FOUND", "no agent has that name"),
+            Self::UnknownEndpoint => (StatusCode::NOT_FOUND, "M_UNRECOGNIZED", "no such endpoint"),
+            Self::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "M_UNKNOWN", "nothing was recorded; try again"),
+        };
+        (status, Json(json!({ "errcode": errcode, "error": error }))).into_response()
+    }
+}
+
+async fn authenticate(State(context): State<Arc<Context>>, request: Request, next: Next) -> Result<Response, Refusal> {
+    let header = request.headers().get(AUTHORIZATION).ok_or(Refusal::NoToken)?;
+    let token = header.as_bytes().strip_prefix(b"Bearer ").ok_or(Refusal::NoToken)?;
+    // Hashed first, so that not even the length shows in the timing.
+    if Sha256::digest(token).ct_eq(&Sha256::digest(context.config.hs_token.expose_secret())).into() {
+        return Ok(next.run(request).await);
+    }
+    tracing::warn!("refused a wrong hs_token; if it was the homeserver's, give it the current registration.yaml");
+    Err(Refusal::WrongToken)
+}
+
+async fn transaction(
+    State(context): State<Arc<Context>>,
+    Path(id): Path<String>,
+    body: Body,
+) -> Result<Json<Value>, Refusal> {
+    #[derive(Deserialize)]
+    struct Wire<'a> {
+        #[serde(borrow)]
+        events: Vec<&'a RawValue>,
+    }
+
+    let body = to_bytes(body, MAX_TRANSACTION_BYTES).await.map_err(|_| Refusal::TooLarge)?;
+    let wire: Wire = serde_json::from_slice(&body).map_err(|_| Refusal::NotATransaction)?;
+    let events: Vec<_> = wire.events.iter().filter_map(|event| Event::parse(event.get())).collect();
+    let (well_formed, malformed) = (events.len(), wire.events.len() - events.len());
+    let is_storable = id.len() <= MAX_TRANSACTION_ID_BYTES && !id.contains(char::is_control);
+    let id = if is_storable { id } else { digest(&[&id]) };
+    let transaction = Transaction { id, body_sha256: hex::encode(Sha256::digest(&body)), events };
+
+    // In its own task: a homeserver that hangs up must not part a commit from its wakes.
+    let record = tokio::spawn(async move {
+        let recorded = context.ledger.record_transaction(&transaction, clock::now()).await;
+        recorded.inspect_err(|error| tracing::error!("a transaction was not acknowledged: {error}")).ok()?;
+        if malformed > 0 {
+            tracing::warn!(malformed, "skipped malformed events");
+        }
+        context.metrics.count_pushed(well_formed, malformed);
+        context.pushed.send_replace(());
+        Some(Json(json!({})))
+    });
+    record.await.ok().flatten().ok_or(Refusal::Unavailable)
+}
+
+async fn user(State(context): State<Arc<Context>>, Path(user): Path<String>) -> Result<Json<Value>, Refusal> {
+    let agent = user.parse().ok().and_then(|user| context.agent(&user)).ok_or(Refusal::NoSuchUser)?;
+    context.homeserver.register(&agent.ghost).await.map_err(|_| Refusal::Unavailable)?;
+    Ok(Json(json!({})))
+}

@@ -1,0 +1,82 @@
+//! One transaction of the ledger, consumed by its commit.
+
+use sqlx::{
+    Any, FromRow, Transaction,
+    any::{AnyArguments, AnyRow},
+    query::Query,
+};
+
+use super::{Ledger, Result, Rules, capacity::Usage, signals::Wakes};
+use crate::model::Timestamp;
+
+/// A statement and its bound parameters.
+macro_rules! sql {
+    ($statement:expr $(, $parameter:expr)* $(,)?) => {
+        sqlx::query::<sqlx::Any>($statement)$(.bind($parameter))*
+    };
+}
+
+type Sql<'q> = Query<'q, Any, AnyArguments>;
+
+pub trait Row: for<'r> FromRow<'r, AnyRow> {}
+impl<T: for<'r> FromRow<'r, AnyRow>> Row for T {}
+
+/// Dropping it rolls everything back.
+pub struct Commit<'l> {
+    transaction: Transaction<'static, Any>,
+    pub ledger: &'l Ledger,
+    pub rules: &'l Rules,
+    pub now: Timestamp,
+    pub usage: Usage,
+    pub wakes: Wakes,
+}
+
+impl Ledger {
+    pub(super) async fn begin(&self, now: Timestamp) -> Result<Commit<'_>> {
+        let (transaction, (usage, wakes)) = (self.database.begin().await?, Default::default());
+        Ok(Commit { transaction, ledger: self, rules: &self.rules, now, usage, wakes })
+    }
+
+    /// Runs one statement that only reads.
+    pub(super) async fn read<T: Row>(&self, sql: Sql<'_>) -> Result<Vec<T>> {
+        rows(&sql.fetch_all(self.database.pool()).await?)
+    }
+
+    /// Commits one statement that wakes nobody, and returns how many rows it changed.
+    pub(super) async fn write(&self, sql: Sql<'_>) -> Result<u64> {
+        let mut transaction = self.database.begin().await?;
+        let changed = sql.execute(&mut *transaction).await?.rows_affected();
+        transaction.commit().await?;
+        Ok(changed)
+    }
+}
+
+impl Commit<'_> {
+    /// Returns how many rows changed.
+    pub async fn run(&mut self, sql: Sql<'_>) -> Result<u64> {
+        Ok(sql.execute(&mut *self.transaction).await?.rows_affected())
+    }
+
+    pub async fn all<T: Row>(&mut self, sql: Sql<'_>) -> Result<Vec<T>> {
+        rows(&sql.fetch_all(&mut *self.transaction).await?)
+    }
+
+    pub async fn optional<T: Row>(&mut self, sql: Sql<'_>) -> Result<Option<T>> {
+        Ok(self.all(sql).await?.pop())
+    }
+
+    pub async fn one<T: Row>(&mut self, sql: Sql<'_>) -> Result<T> {
+        Ok(self.optional(sql).await?.ok_or(sqlx::Error::RowNotFound)?)
+    }
+
+    pub async fn finish(self) -> Result<()> {
+        let committed = self.transaction.commit().await;
+        // Even after an error: the commit may have landed, and a needless wake is harmless.
+        self.ledger.signals.raise(self.wakes);
+        Ok(committed?)
+    }
+}
+
+fn rows<T: Row>(rows: &[AnyRow]) -> Result<Vec<T>> {
+    Ok(rows.iter().map(T::from_row).collect::<sqlx::Result<_>>()?)
+}

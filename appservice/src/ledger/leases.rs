@@ -1,0 +1,167 @@
+//! The work queues, and the leases that fence their workers.
+
+use std::collections::HashSet;
+
+use sqlx::AssertSqlSafe;
+
+use super::{Error, Ledger, Result, commit::Commit};
+use crate::model::Timestamp;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Queue {
+    Invitations,
+    Jobs,
+    Outbox,
+}
+
+impl Queue {
+    pub const ALL: [Self; 3] = [Self::Invitations, Self::Jobs, Self::Outbox];
+
+    fn table(self) -> &'static str {
+        match self {
+            Self::Invitations => "bridge_memberships",
+            Self::Jobs => "bridge_delegations",
+            Self::Outbox => "bridge_outbox",
+        }
+    }
+
+    /// What else must hold for a due row `q` to be claimed.
+    fn is_next(self) -> &'static str {
+        match self {
+            Self::Invitations | Self::Jobs => "TRUE",
+            Self::Outbox => super::outbox::IS_NEXT,
+        }
+    }
+}
+
+/// The right to advance one row. Every write checks it, so a worker that was replaced can change nothing.
+#[derive(Clone, Copy, Debug)]
+pub struct Lease {
+    pub(super) queue: Queue,
+    pub id: i64,
+    pub(super) generation: i64,
+    /// Attempts in a row that ended in a postponement.
+    pub failures: u32,
+}
+
+#[derive(Debug)]
+pub struct Leased<W> {
+    pub lease: Lease,
+    pub work: W,
+}
+
+pub struct Claimed<W> {
+    pub leased: Vec<Leased<W>>,
+    pub next_due: Option<Timestamp>,
+}
+
+/// What a row of a queue is read as.
+pub trait Work: Sized + Send + 'static {
+    const QUEUE: Queue;
+
+    /// Reads the row, inside the commit that leases it.
+    fn load(commit: &mut Commit<'_>, lease: Lease) -> impl Future<Output = Result<Self>> + Send;
+}
+
+impl Ledger {
+    /// Leases up to `most` due rows, oldest first.
+    pub async fn claim<W: Work>(&self, most: usize, now: Timestamp) -> Result<Claimed<W>> {
+        let (table, is_next) = (W::QUEUE.table(), W::QUEUE.is_next());
+        let mut commit = self.begin(now).await?;
+        let waiting = format!(
+            "SELECT id, due_at, lease_generation + 1, failures FROM {table} q
+             WHERE due_at IS NOT NULL AND lease_owner IS NULL AND {is_next} ORDER BY due_at, id LIMIT $1"
+        );
+        let waiting: Vec<(i64, Timestamp, i64, i64)> =
+            commit.all(sql!(AssertSqlSafe(waiting), most as i64 + 1)).await?;
+        let mut claimed = Claimed { leased: Vec::new(), next_due: None };
+        for (id, due_at, generation, failures) in waiting {
+            if due_at > now || claimed.leased.len() == most {
+                claimed.next_due = Some(due_at);
+                break;
+            }
+            let take = format!("UPDATE {table} SET lease_owner = $1, lease_generation = $2 WHERE id = $3");
+            commit.run(sql!(AssertSqlSafe(take), self.owner, generation, id)).await?;
+            let lease = Lease { queue: W::QUEUE, id, generation, failures: failures as u32 };
+            claimed.leased.push(Leased { work: W::load(&mut commit, lease).await?, lease });
+        }
+        commit.finish().await.map(|()| claimed)
+    }
+
+    /// Gives a row back, unchanged, to be claimed again at `until`.
+    pub async fn rest(&self, lease: Lease, until: Timestamp, now: Timestamp) -> Result<()> {
+        self.give_back(lease, until, 0, now).await
+    }
+
+    /// The same, after a failed attempt.
+    pub async fn postpone(&self, lease: Lease, until: Timestamp, now: Timestamp) -> Result<()> {
+        self.give_back(lease, until, lease.failures.saturating_add(1), now).await
+    }
+
+    async fn give_back(&self, lease: Lease, until: Timestamp, failures: u32, now: Timestamp) -> Result<()> {
+        let mut commit = self.begin(now).await?;
+        commit.release(lease, Some(until), failures).await?;
+        commit.finish().await
+    }
+
+    /// Gives back this process's leases that no `running` worker holds, after a commit whose result is unknown.
+    pub async fn release_abandoned(&self, queue: Queue, running: &HashSet<i64>, now: Timestamp) -> Result<()> {
+        let mut commit = self.begin(now).await?;
+        let table = queue.table();
+        let held = format!("SELECT id FROM {table} WHERE due_at IS NOT NULL AND lease_owner = $1");
+        for (id,) in commit.all::<(i64,)>(sql!(AssertSqlSafe(held), self.owner)).await? {
+            if !running.contains(&id) {
+                commit
+                    .run(sql!(AssertSqlSafe(format!("UPDATE {table} SET lease_owner = NULL WHERE id = $1")), id))
+                    .await?;
+            }
+        }
+        commit.finish().await
+    }
+
+    /// Makes postponed work due, because what it waited for is back.
+    pub async fn retry_now(&self, now: Timestamp) -> Result<()> {
+        let mut commit = self.begin(now).await?;
+        for queue in Queue::ALL {
+            let hurry = format!("UPDATE {} SET due_at = $1 WHERE due_at > $1 AND failures > 0", queue.table());
+            commit.run(sql!(AssertSqlSafe(hurry), now)).await?;
+            commit.wakes.queue(queue);
+        }
+        commit.finish().await
+    }
+
+    pub(super) async fn break_all_leases(&self) -> Result<()> {
+        for table in Queue::ALL.map(Queue::table) {
+            let free =
+                format!("UPDATE {table} SET lease_owner = NULL WHERE due_at IS NOT NULL AND lease_owner IS NOT NULL");
+            self.write(sql!(AssertSqlSafe(free))).await?;
+        }
+        Ok(())
+    }
+}
+
+impl Commit<'_> {
+    /// Fails unless `lease` still holds. Commits run alone, so it then holds until this one ends.
+    pub fn fence(&mut self, lease: Lease) -> impl Future<Output = Result<()>> {
+        let table = lease.queue.table();
+        let holds = format!("SELECT id FROM {table} WHERE id = $1 AND lease_owner = $2 AND lease_generation = $3");
+        let holds = sql!(AssertSqlSafe(holds), lease.id, self.ledger.owner, lease.generation);
+        async { self.optional::<(i64,)>(holds).await?.map(drop).ok_or(Error::Fenced) }
+    }
+
+    /// Ends `lease`, failing unless it still holds. With no `due_at` the row leaves its queue.
+    pub async fn release(&mut self, lease: Lease, due_at: Option<Timestamp>, failures: u32) -> Result<()> {
+        let release = format!(
+            "UPDATE {} SET lease_owner = NULL, due_at = $4, failures = $5
+             WHERE id = $1 AND lease_owner = $2 AND lease_generation = $3",
+            lease.queue.table()
+        );
+        let (owner, failures) = (self.ledger.owner, i64::from(failures));
+        let changed =
+            self.run(sql!(AssertSqlSafe(release), lease.id, owner, lease.generation, due_at, failures)).await?;
+        if due_at.is_some() {
+            self.wakes.queue(lease.queue);
+        }
+        if changed == 1 { Ok(()) } else { Err(Error::Fenced) }
+    }
+}

@@ -1,0 +1,99 @@
+//! The ledger: the only place where the stages meet, and the only place with SQL.
+//!
+//! Each public method is one commit. Commits run one at a time on either database, so the logic is
+//! written once and needs no reasoning about interleavings.
+
+#[macro_use]
+mod commit;
+
+mod admission;
+mod audit;
+mod capacity;
+mod ciphertexts;
+mod columns;
+mod conversations;
+mod database;
+mod envelopes;
+mod intake;
+mod jobs;
+mod leases;
+mod outbox;
+mod rooms;
+mod signals;
+#[cfg(test)]
+mod tests;
+mod upkeep;
+
+use std::sync::Arc;
+
+use ciphertexts::Ciphertexts;
+use database::Database;
+pub use database::Location;
+pub use intake::{CatchUp, Transaction};
+pub use leases::{Claimed, Lease, Leased, Queue, Work};
+pub use outbox::Outgoing;
+pub use rooms::{Invitation, RoomGhost, Standing};
+pub use signals::Signals;
+use sotto_common::namespace::Namespace;
+use tokio::sync::watch;
+
+use crate::model::{agent::Agents, limits::Limits};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// The row has moved on under another lease or into another state. Nothing was written.
+    #[error("the work is no longer this worker's")]
+    Fenced,
+    /// The commit may or may not have happened.
+    #[error("the ledger failed: {0}")]
+    Storage(sqlx::Error),
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Storage(error)
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What the ledger's decisions depend on, besides its rows.
+pub struct Rules {
+    pub limits: Limits,
+    pub namespace: Namespace,
+    pub agents: watch::Receiver<Arc<Agents>>,
+    pub has_sidecar: bool,
+}
+
+pub struct Ledger {
+    database: Database,
+    rules: Rules,
+    /// This process, in every lease that it takes.
+    owner: i64,
+    ciphertexts: Ciphertexts,
+    pub signals: Signals,
+}
+
+impl Ledger {
+    /// Makes an empty ledger.
+    pub async fn create(location: &Location) -> anyhow::Result<()> {
+        Database::open(location).await?.close().await;
+        Ok(())
+    }
+
+    /// Opens and migrates the ledger as its sole owner, and takes back the work of the previous one.
+    pub async fn open(location: &Location, rules: Rules) -> anyhow::Result<Self> {
+        Ok(Self::take_over(Database::open(location).await?, rules).await?)
+    }
+
+    async fn take_over(database: Database, rules: Rules) -> Result<Self> {
+        let (ciphertexts, signals) = Default::default();
+        let ledger = Self { database, rules, owner: rand::random(), ciphertexts, signals };
+        ledger.break_all_leases().await?;
+        Ok(ledger)
+    }
+
+    pub async fn close(&self) {
+        self.database.close().await;
+    }
+}

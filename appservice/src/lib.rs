@@ -1,0 +1,23 @@
+//! Sotto's appservice. It holds no keys.
+//!
+//! A mention passes through four stages, which meet only in the `ledger`:
+//! `intake` records it, `derive` opens it, `delegate` asks the agent, and `reply` posts the answer.
+//! `homeserver`, `sidecar` and `a2a` are the doors to the outside, and `model` is the pure core.
+#![recursion_limit = "256"]
+
+mod a2a;
+pub mod cli;
+mod clock;
+mod config;
+mod context;
+mod delegate;
+mod derive;
+mod dispatch;
+mod homeserver;
+mod intake;
+mod ledger;
+mod model;
+mod reply;
+mod service;
+mod sidecar;
+mod telemetry;

@@ -1,0 +1,120 @@
+//! A room event, reduced to what Sotto acts on.
+
+use serde::Deserialize;
+use serde_json::{Value, value::RawValue};
+
+use super::{
+    EventId, Private, RoomId, Timestamp, UserId, digest,
+    message::{Message, Relation},
+};
+
+const MEGOLM: &str = "m.megolm.v1.aes-sha2";
+/// Twice the limit of the protocol, for the fields that a homeserver adds.
+const MAX_CONTENT_BYTES: usize = 128 << 10;
+
+#[derive(Debug)]
+pub struct Event {
+    pub id: EventId,
+    pub room: RoomId,
+    pub sender: UserId,
+    pub sent_at: Timestamp,
+    /// Over the fields that stay the same when the homeserver renders the event again.
+    pub fingerprint: String,
+    pub thread: Option<EventId>,
+    pub body: Body,
+}
+
+#[derive(Debug)]
+pub enum Body {
+    Message(Message),
+    /// `None` if it is not Megolm, or names no session.
+    Encrypted(Option<Ciphertext>),
+    Redaction(EventId),
+    Membership {
+        user: UserId,
+        membership: Membership,
+    },
+    EncryptionSettings,
+    HistorySettings,
+    /// A message or a reaction that can invoke nothing: a notice, say, or one that was redacted.
+    Inert,
+    /// Of no interest, and not recorded.
+    Other,
+}
+
+#[derive(Clone, Debug)]
+pub struct Ciphertext {
+    pub session_hash: String,
+    /// The whole event, as the sidecar takes it.
+    pub json: Private<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Membership {
+    Invite,
+    Join,
+    Gone,
+}
+
+#[derive(Deserialize)]
+struct Wire<'a> {
+    event_id: EventId,
+    room_id: RoomId,
+    sender: UserId,
+    origin_server_ts: Timestamp,
+    r#type: String,
+    state_key: Option<String>,
+    redacts: Option<Value>,
+    #[serde(borrow)]
+    content: &'a RawValue,
+}
+
+pub fn session_hash(session_id: &str) -> String {
+    digest(&[session_id])
+}
+
+impl Event {
+    /// `None` if the event is malformed.
+    pub fn parse(json: &str) -> Option<Self> {
+        let wire: Wire = serde_json::from_str(json).ok()?;
+        let content = Some(wire.content.get()).filter(|content| content.len() <= MAX_CONTENT_BYTES)?;
+        let content = Value::Object(serde_json::from_str(content).ok()?);
+        let thread = Relation::of(&content).thread;
+        let body = match (wire.r#type.as_str(), wire.state_key.as_deref()) {
+            ("m.room.message", None) => Message::read(&content).map_or(Body::Inert, Body::Message),
+            ("m.room.encrypted", None) if content.as_object()?.is_empty() => Body::Inert,
+            ("m.room.encrypted", None) => Body::Encrypted(ciphertext(&wire, &content)),
+            ("m.reaction", None) => Body::Inert,
+            ("m.room.redaction", None) => {
+                Body::Redaction(wire.redacts.as_ref().unwrap_or(&content["redacts"]).as_str()?.parse().ok()?)
+            }
+            ("m.room.member", Some(user)) => {
+                let membership = match content["membership"].as_str()? {
+                    "invite" => Membership::Invite,
+                    "join" => Membership::Join,
+                    _ => Membership::Gone,
+                };
+                Body::Membership { user: user.parse().ok()?, membership }
+            }
+            ("m.room.encryption", Some("")) => Body::EncryptionSettings,
+            ("m.room.history_visibility", Some("")) => Body::HistorySettings,
+            _ => Body::Other,
+        };
+        let Wire { event_id: id, room_id: room, sender, origin_server_ts: sent_at, .. } = wire;
+        let fingerprint = digest(&[&id, &room, &sender, &wire.r#type, &sent_at.0.to_string()]);
+        Some(Self { id, room, sender, sent_at, fingerprint, thread, body })
+    }
+}
+
+fn ciphertext(wire: &Wire, content: &Value) -> Option<Ciphertext> {
+    let session = content["session_id"].as_str().filter(|_| content["algorithm"] == MEGOLM)?;
+    // Without `unsigned`, whose bundled events the sidecar would decrypt too.
+    let json = serde_json::json!({
+        "type": wire.r#type,
+        "event_id": wire.event_id,
+        "sender": wire.sender,
+        "origin_server_ts": wire.origin_server_ts.0,
+        "content": content,
+    });
+    Some(Ciphertext { session_hash: session_hash(session), json: Private(json.to_string()) })
+}

@@ -1,0 +1,114 @@
+//! A message that could invoke an agent. Clear and decrypted content are both read here.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use super::{EventId, Private, UserId, addressing};
+
+/// The stable and the unstable name of the flag that marks a program's message (MSC3955).
+pub const AUTOMATED_FLAGS: [&str; 2] = ["m.automated", "org.matrix.msc1767.automated"];
+
+#[derive(Clone, Debug)]
+pub struct Message {
+    pub text: Private<String>,
+    pub addressed: BTreeSet<UserId>,
+    pub relation: Relation,
+}
+
+/// Relations travel in the clear, so they may choose a conversation but never authorise anything.
+#[derive(Clone, Debug, Default)]
+pub struct Relation {
+    pub thread: Option<EventId>,
+    pub replies_to: Option<EventId>,
+    pub replaces: Option<EventId>,
+}
+
+impl Relation {
+    pub fn of(content: &Value) -> Self {
+        let relation = &content["m.relates_to"];
+        let target = |relation: &Value| relation["event_id"].as_str()?.parse().ok();
+        let typed = |rel_type: &str| target(relation).filter(|_| relation["rel_type"] == rel_type);
+        let replies_to = target(&relation["m.in_reply_to"]).filter(|_| relation["is_falling_back"] != true);
+        Self { thread: typed("m.thread"), replies_to, replaces: typed("m.replace") }
+    }
+}
+
+impl Message {
+    /// `None` for what never invokes anything: notices, automated messages, and what has no text.
+    pub fn read(event_content: &Value) -> Option<Self> {
+        let relation = Relation::of(event_content);
+        let content = if relation.replaces.is_some() { &event_content["m.new_content"] } else { event_content };
+        let is_automated = |content: &Value| {
+            content["msgtype"] == "m.notice" || AUTOMATED_FLAGS.iter().any(|flag| content[flag] == true)
+        };
+        if is_automated(event_content) || is_automated(content) {
+            return None;
+        }
+        if !matches!(content["msgtype"].as_str()?, "m.text" | "m.emote") {
+            return None;
+        }
+        let mut body = content["body"].as_str()?;
+        if relation.replies_to.is_some() {
+            body = without_reply_fallback(body);
+        }
+        let html = content["formatted_body"].as_str().filter(|_| content["format"] == "org.matrix.custom.html");
+        let mut addressed = html.map_or_else(|| addressing::in_plain_text(body), addressing::in_html);
+        let listed = content["m.mentions"]["user_ids"].as_array().into_iter().flatten();
+        addressed.extend(listed.filter_map(|user| user.as_str()?.parse().ok()));
+        Some(Self { text: Private(body.trim().into()), addressed, relation })
+    }
+}
+
+/// Older clients start a reply with a copy of the message that it replies to.
+fn without_reply_fallback(body: &str) -> &str {
+    if !body.starts_with("> <@") && !body.starts_with("> * <@") {
+        return body;
+    }
+    let quoted = body.split_inclusive('\n').take_while(|line| line.starts_with('>'));
+    &body[quoted.map(str::len).sum()..]
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn addressed(content: Value) -> Option<Vec<String>> {
+        Message::read(&content).map(|message| message.addressed.iter().map(UserId::to_string).collect())
+    }
+
+    #[test]
+    fn listed_and_typed_mentions_add_up() {
+        let content = json!({"msgtype": "m.text", "body": "@b:x?", "m.mentions": {"user_ids": ["@a:x", 7, "junk"]}});
+        assert_eq!(addressed(content).unwrap(), ["@a:x", "@b:x"]);
+        assert_eq!(addressed(json!({"msgtype": "m.text", "body": "@b:x", "m.mentions": {}})).unwrap(), ["@b:x"]);
+    }
+
+    #[test]
+    fn notices_and_automated_messages_invoke_nothing() {
+        assert_eq!(addressed(json!({"msgtype": "m.notice", "body": "@a:x"})), None);
+        assert_eq!(addressed(json!({"msgtype": "m.text", "body": "@a:x", "m.automated": true})), None);
+        assert_eq!(addressed(json!({"msgtype": "m.text", "body": "@a:x", "org.matrix.msc1767.automated": true})), None);
+    }
+
+    #[test]
+    fn an_edit_is_read_from_its_new_content() {
+        let edit = json!({
+            "msgtype": "m.text", "body": "* @old:x",
+            "m.new_content": {"msgtype": "m.text", "body": "@new:x"},
+            "m.relates_to": {"rel_type": "m.replace", "event_id": "$original"},
+        });
+        assert_eq!(addressed(edit).unwrap(), ["@new:x"]);
+    }
+
+    #[test]
+    fn a_reply_fallback_is_no_part_of_the_prompt() {
+        let reply = json!({
+            "msgtype": "m.text", "body": "> <@c:x> a secret\n> of two lines\n\n@a:x why?",
+            "m.relates_to": {"m.in_reply_to": {"event_id": "$earlier"}},
+        });
+        assert_eq!(Message::read(&reply).unwrap().text.0, "@a:x why?");
+    }
+}

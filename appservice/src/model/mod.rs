@@ -1,0 +1,22 @@
+//! Sotto's vocabulary and its decisions, as plain data and pure functions. Nothing here does I/O.
+
+pub mod addressing;
+pub mod agent;
+pub mod answer;
+pub mod audit;
+pub mod catalogue;
+pub mod envelope;
+pub mod event;
+mod ids;
+pub mod job;
+pub mod limits;
+pub mod message;
+pub mod outgoing;
+mod private;
+pub mod render;
+pub mod replay;
+mod time;
+
+pub use ids::{EventId, RoomId, UserId, digest};
+pub use private::Private;
+pub use time::Timestamp;

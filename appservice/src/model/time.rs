@@ -1,0 +1,40 @@
+//! Time as a value, so that deadlines are tested without sleeping.
+
+use std::{
+    ops::{Add, Sub},
+    time::Duration,
+};
+
+use serde::Deserialize;
+
+/// Milliseconds since the Unix epoch. Arithmetic saturates, because other servers choose some of these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, sqlx::Type)]
+#[sqlx(transparent, no_pg_array)]
+pub struct Timestamp(pub i64);
+
+impl Timestamp {
+    /// Zero if `earlier` is later.
+    pub fn since(self, earlier: Self) -> Duration {
+        Duration::from_millis(self.0.saturating_sub(earlier.0).try_into().unwrap_or_default())
+    }
+}
+
+fn millis(duration: Duration) -> i64 {
+    duration.as_millis().try_into().unwrap_or(i64::MAX)
+}
+
+impl Add<Duration> for Timestamp {
+    type Output = Self;
+
+    fn add(self, duration: Duration) -> Self {
+        Self(self.0.saturating_add(millis(duration)))
+    }
+}
+
+impl Sub<Duration> for Timestamp {
+    type Output = Self;
+
+    fn sub(self, duration: Duration) -> Self {
+        Self(self.0.saturating_sub(millis(duration)))
+    }
+}

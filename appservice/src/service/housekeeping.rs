@@ -1,0 +1,47 @@
+//! The ledger's chores.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::{sync::watch, time::sleep};
+
+use crate::{clock, context::Context, telemetry::audit};
+
+/// Lets a burst of commits share one chore, and keeps it off the path of an answer.
+const GATHER_AUDIT: Duration = Duration::from_millis(250);
+/// Well inside the two seconds after which no file may hold cleared content.
+const GATHER_SCRUB: Duration = Duration::from_millis(900);
+const RETRY: Duration = Duration::from_secs(1);
+const LONGEST_PURGE_INTERVAL: Duration = Duration::from_mins(10);
+
+pub async fn write_audit(context: Arc<Context>) {
+    loop {
+        while let Err(error) = audit::write_out(&context.ledger, &context.metrics).await {
+            tracing::error!("audit records are waiting in the ledger: {error}");
+            sleep(RETRY).await;
+        }
+        context.ledger.signals.audit.notified().await;
+        sleep(GATHER_AUDIT).await;
+    }
+}
+
+pub async fn scrub(context: Arc<Context>) {
+    loop {
+        match context.ledger.scrub().await {
+            Ok(true) => context.ledger.signals.scrub.notified().await,
+            Ok(false) => tracing::warn!("another program is reading the ledger, so cleared content stays in its log"),
+            Err(error) => tracing::error!("{error}"),
+        }
+        sleep(GATHER_SCRUB).await;
+    }
+}
+
+pub async fn purge(context: Arc<Context>, mut has_caught_up: watch::Receiver<bool>) {
+    // After a long stop, the first sweep meets events that only their overdue tombstones show to be done.
+    let _ = has_caught_up.wait_for(|done| *done).await;
+    loop {
+        if let Err(error) = context.ledger.purge(clock::now()).await {
+            tracing::error!("{error}");
+        }
+        sleep((context.config.limits.retention / 4).min(LONGEST_PURGE_INTERVAL)).await;
+    }
+}

@@ -1,0 +1,94 @@
+//! Starts the stages, and drains them in order.
+
+pub mod admin;
+mod health;
+mod housekeeping;
+mod neighbours;
+
+use std::{net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result, bail};
+use axum::serve::ListenerExt;
+use sotto_common::{files, layout::Layout, process};
+use tokio::{
+    net::TcpListener,
+    sync::watch,
+    task::JoinSet,
+    time::{sleep, timeout},
+};
+use tokio_util::sync::CancellationToken;
+
+use crate::{clock, config::Config, context::Context, delegate, derive, dispatch, intake, reply, telemetry};
+
+/// Joins are heavy for the homeserver.
+const CONCURRENT_INVITATIONS: usize = 8;
+const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
+    let stop = process::stop_requested(supervised)?;
+    let config = Config::load(&layout)?;
+    process::start_logging(config.shared.log_level);
+    let context = Arc::new(Context::new(config).await?);
+    let Config { listen, metrics_listen, concurrency, drain_timeout, .. } = context.config;
+
+    let api = intake::api::router(context.clone()).merge(health::router(context.clone()));
+    let listener = bind(listen, "listen").await?.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let api = axum::serve(listener, api).with_graceful_shutdown(context.draining.clone().cancelled_owned());
+    let metrics = axum::serve(bind(metrics_listen, "metrics_listen").await?, health::metrics_router(context.clone()));
+    let admin = axum::serve(files::listen(&layout.admin_socket())?, admin::router(context.clone(), layout));
+
+    // These finish what they have begun. The others may stop anywhere.
+    let (mut working, mut replying, mut background) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
+    let (stop_replying, (caught_up, has_caught_up)) = (CancellationToken::new(), watch::channel(false));
+    working.spawn(async { drop(api.await) });
+    working.spawn(derive::run(context.clone()));
+    working.spawn(dispatch::run(context.clone(), concurrency, context.draining.clone(), delegate::advance));
+    replying.spawn(dispatch::run(context.clone(), concurrency, stop_replying.clone(), reply::deliver));
+    background.spawn(dispatch::run(
+        context.clone(),
+        CONCURRENT_INVITATIONS,
+        CancellationToken::new(),
+        intake::invitations::handle,
+    ));
+    background.spawn(intake::catch_up::run(context.clone(), caught_up));
+    background.spawn(neighbours::watch_homeserver(context.clone()));
+    background.spawn(neighbours::keep_ghosts_ready(context.clone()));
+    background.spawn(housekeeping::write_audit(context.clone()));
+    background.spawn(housekeeping::scrub(context.clone()));
+    background.spawn(housekeeping::purge(context.clone(), has_caught_up));
+    background.spawn(async { drop(metrics.await) });
+    background.spawn(async { drop(admin.await) });
+    tracing::info!(%listen, agents = context.config.agents.len(), "the appservice is listening");
+
+    // A process with a stage missing would look healthy and say nothing.
+    tokio::select! {
+        () = stop => tracing::info!("draining"),
+        _ = working.join_next() => bail!("a stage stopped unexpectedly"),
+        _ = replying.join_next() => bail!("the reply stage stopped unexpectedly"),
+        _ = background.join_next() => bail!("a background task stopped unexpectedly"),
+    }
+    context.draining.cancel();
+    let drain = async {
+        while working.join_next().await.is_some() {}
+        while context.ledger.has_untried_messages(clock::now()).await.unwrap_or_default() {
+            sleep(Duration::from_millis(20)).await;
+        }
+        stop_replying.cancel();
+        replying.join_next().await
+    };
+    if timeout(drain_timeout, drain).await.is_err() {
+        tracing::warn!("`drain_timeout` has passed; the next start takes up what is unfinished");
+    }
+    tokio::join!(working.shutdown(), replying.shutdown(), background.shutdown());
+    let last_writes = async {
+        telemetry::audit::write_out(&context.ledger, &context.metrics).await?;
+        context.ledger.scrub().await?;
+        context.ledger.close().await;
+        Ok(())
+    };
+    timeout(LAST_WRITES_TIMEOUT, last_writes).await.context("the ledger did not close in time")?
+}
+
+async fn bind(address: SocketAddr, setting: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (the setting `{setting}`)"))
+}

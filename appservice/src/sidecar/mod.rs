@@ -1,0 +1,164 @@
+//! The gRPC link to the crypto sidecar.
+
+use std::{path::Path, time::Duration};
+
+use futures_util::{Stream, StreamExt};
+use serde_json::Value;
+use sotto_proto::{self as proto, MAX_MESSAGE_BYTES, RETRY_AFTER_MS, crypto_client::CryptoClient, opening};
+pub use sotto_proto::{MAX_EVENTS_PER_OPEN, StatusResponse as Status, Unopened};
+use tonic::{
+    Code,
+    transport::{Channel, Endpoint},
+};
+
+use crate::clock;
+use crate::model::{Private, RoomId, Timestamp, UserId, event::session_hash, message::Message};
+
+/// Above the sidecar's own wait for the homeserver.
+const CALL_TIMEOUT: Duration = Duration::from_secs(90);
+
+#[derive(Debug, thiserror::Error)]
+#[error("the sidecar: {}", .0.message())]
+pub struct Error(Box<tonic::Status>);
+
+impl From<tonic::Status> for Error {
+    fn from(status: tonic::Status) -> Self {
+        Self(Box::new(status))
+    }
+}
+
+impl Error {
+    /// This one ghost cannot work until its operator acts.
+    pub fn ghost_is_stopped(&self) -> bool {
+        self.0.code() == Code::FailedPrecondition
+    }
+
+    pub fn is_final(&self) -> bool {
+        matches!(self.0.code(), Code::PermissionDenied | Code::InvalidArgument)
+    }
+
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.0.metadata().get(RETRY_AFTER_MS)?.to_str().ok()?.parse().ok().map(Duration::from_millis)
+    }
+
+    fn malformed() -> Self {
+        tonic::Status::internal("its response is malformed; run the same version of both programs").into()
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// How an `open` looks for keys and judges senders.
+#[derive(Clone, Copy)]
+pub struct Look {
+    pub synced_since: Timestamp,
+    pub authenticate: bool,
+    /// Zero for a last look.
+    pub watch_for: Duration,
+}
+
+pub struct Plaintext {
+    /// `None` if it is no message, or one that invokes nothing.
+    pub message: Option<Message>,
+    pub message_index: u32,
+}
+
+pub type Opening = std::result::Result<Plaintext, Unopened>;
+
+pub struct Audience<'a> {
+    pub ghost: &'a UserId,
+    pub room: &'a RoomId,
+    pub triggered_at: Timestamp,
+    pub settings_version: &'a str,
+}
+
+impl From<Audience<'_>> for proto::Audience {
+    fn from(audience: Audience) -> Self {
+        Self {
+            ghost: audience.ghost.to_string(),
+            room_id: audience.room.to_string(),
+            trigger_age_ms: age_ms(audience.triggered_at),
+            settings_version: audience.settings_version.into(),
+        }
+    }
+}
+
+pub struct Sidecar(CryptoClient<Channel>);
+
+impl Sidecar {
+    /// Connects on first use, and again after any break.
+    pub fn new(socket: &Path) -> anyhow::Result<Self> {
+        let endpoint = Endpoint::from_shared(format!("unix:{}", socket.display()))?.timeout(CALL_TIMEOUT);
+        Ok(Self(CryptoClient::new(endpoint.connect_lazy()).max_decoding_message_size(MAX_MESSAGE_BYTES)))
+    }
+
+    /// Returns the ghost's device ID.
+    pub async fn provision(&self, ghost: &UserId) -> Result<String> {
+        Ok(self.0.clone().provision(proto::ProvisionRequest { ghost: ghost.to_string() }).await?.into_inner().device_id)
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        Ok(self.0.clone().status(proto::StatusRequest {}).await?.into_inner())
+    }
+
+    /// The room and the session's hash of each awaited key that lands.
+    pub async fn watch_keys(&self) -> Result<impl Stream<Item = (RoomId, String)> + use<>> {
+        let landed = self.0.clone().watch_keys(proto::WatchKeysRequest {}).await?.into_inner();
+        Ok(landed.scan((), |(), key| {
+            std::future::ready(
+                key.ok().and_then(|key| Some((key.room_id.parse().ok()?, session_hash(&key.session_id)))),
+            )
+        }))
+    }
+
+    /// One opening for each event, in order.
+    pub async fn open(
+        &self,
+        ghost: &UserId,
+        room: &RoomId,
+        events: &[&Private<String>],
+        look: Look,
+    ) -> Result<Vec<Opening>> {
+        let request = proto::OpenRequest {
+            ghost: ghost.to_string(),
+            room_id: room.to_string(),
+            events: events.iter().map(|event| event.0.clone()).collect(),
+            synced_within_ms: age_ms(look.synced_since),
+            authenticate: look.authenticate,
+            watch_for_ms: look.watch_for.as_millis() as u64,
+        };
+        let openings = self.0.clone().open(request).await?.into_inner().openings;
+        let openings: Vec<_> = openings.into_iter().map_while(read_opening).collect();
+        if openings.len() == events.len() { Ok(openings) } else { Err(Error::malformed()) }
+    }
+
+    /// Starts the reads that a seal will need. A failure here is met again by the seal.
+    pub fn prepare_room(&self, audience: Audience) {
+        let (mut client, audience) = (self.0.clone(), proto::Audience::from(audience));
+        tokio::spawn(async move { client.prepare_room(audience).await.map(drop) });
+    }
+
+    /// The content of the encrypted event, and the device that sealed it.
+    pub async fn seal(&self, audience: Audience<'_>, message: &Private<Value>) -> Result<(Value, String)> {
+        let (event_type, content) = ("m.room.message".into(), message.0.to_string());
+        let request = proto::SealRequest { audience: Some(audience.into()), event_type, content };
+        let sealed = self.0.clone().seal(request).await?.into_inner();
+        let content = serde_json::from_str(&sealed.content).map_err(|_| Error::malformed())?;
+        Ok((Value::Object(content), sealed.device_id))
+    }
+}
+
+fn read_opening(opening: proto::Opening) -> Option<Opening> {
+    Some(match opening.result? {
+        opening::Result::Unopened(reason) => Err(reason.try_into().ok()?),
+        opening::Result::Plaintext(plaintext) => {
+            let content =
+                serde_json::from_str(&plaintext.content).ok().filter(|_| plaintext.event_type == "m.room.message");
+            Ok(Plaintext { message: content.as_ref().and_then(Message::read), message_index: plaintext.message_index })
+        }
+    })
+}
+
+fn age_ms(moment: Timestamp) -> u64 {
+    clock::now().since(moment).as_millis() as u64
+}

@@ -1,0 +1,20 @@
+//! Writes the ledger's audit records to standard output.
+
+use tokio::io::{AsyncWriteExt, stdout};
+
+use super::Metrics;
+use crate::ledger::Ledger;
+
+/// A record is deleted only after it has been written.
+pub async fn write_out(ledger: &Ledger, metrics: &Metrics) -> anyhow::Result<()> {
+    loop {
+        let records = ledger.unwritten_audit().await?;
+        let Some((last, _)) = records.last() else { return Ok(()) };
+        let lines: String = records.iter().flat_map(|(_, record)| [record, "\n"]).collect();
+        let mut output = stdout();
+        output.write_all(lines.as_bytes()).await?;
+        output.flush().await?;
+        ledger.audit_written(*last).await?;
+        records.iter().for_each(|(_, record)| metrics.count_audited(record));
+    }
+}

@@ -1,0 +1,51 @@
+//! How a Sotto process starts, logs and stops.
+
+use std::{io, process::ExitCode};
+
+use anyhow::Result;
+use tokio::signal::unix::{SignalKind, signal};
+use tracing::level_filters::LevelFilter;
+use tracing_subscriber::{filter::Targets, fmt, prelude::*};
+
+/// Runs a command to its end, and reports its failure on standard error.
+pub fn run(command: impl Future<Output = Result<()>> + Send + 'static) -> ExitCode {
+    // A panic's message may quote the text that caused it.
+    std::panic::set_hook(Box::new(|panic| match panic.location() {
+        Some(place) => eprintln!("panic at {place}"),
+        None => eprintln!("panic"),
+    }));
+    let run = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        runtime.block_on(command)
+    };
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Logs to standard error. Libraries stay silent at every level, because they log bodies and keys.
+pub fn start_logging(level: LevelFilter) {
+    let output = fmt::layer().with_writer(io::stderr).with_ansi(false);
+    tracing_subscriber::registry().with(output).with(Targets::new().with_target("sotto", level)).init();
+}
+
+/// Resolves on SIGTERM or SIGINT, or, when `supervised`, once the supervisor closes standard input.
+pub fn stop_requested(supervised: bool) -> Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (closed, on_closed) = tokio::sync::oneshot::channel();
+    if supervised {
+        // Not tokio's standard input: its read would hold up the runtime's shutdown.
+        std::thread::spawn(move || closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
+    }
+    Ok(async move {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+            Ok(_) = on_closed => {}
+        }
+    })
+}

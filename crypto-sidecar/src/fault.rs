@@ -1,0 +1,44 @@
+//! The ways in which a ghost's work can fail.
+
+use matrix_sdk_crypto::{CryptoStoreError, OlmError};
+use matrix_sdk_sqlite::OpenStoreError;
+use sotto_common::homeserver;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error(transparent)]
+    Homeserver(#[from] homeserver::Error),
+    /// The machine may now disagree with its store, so it is reopened.
+    #[error("the key store failed: {0}")]
+    Store(String),
+    /// Going on would need new keys, which is the operator's decision. The text names the remedy.
+    #[error("{0}")]
+    Stopped(String),
+    #[error("the ghost has too much waiting work, or is restarting")]
+    Busy,
+}
+
+impl From<CryptoStoreError> for Fault {
+    fn from(error: CryptoStoreError) -> Self {
+        match error {
+            CryptoStoreError::Backend(_) | CryptoStoreError::Io(_) => Self::Store(error.to_string()),
+            // The others come from parsers, which may quote a key.
+            _ => Self::Store("a record cannot be read or written".into()),
+        }
+    }
+}
+
+impl From<OlmError> for Fault {
+    fn from(error: OlmError) -> Self {
+        match error {
+            OlmError::Store(error) => error.into(),
+            _ => Self::Store("an Olm operation did not complete".into()),
+        }
+    }
+}
+
+impl From<OpenStoreError> for Fault {
+    fn from(error: OpenStoreError) -> Self {
+        Self::Store(error.to_string())
+    }
+}

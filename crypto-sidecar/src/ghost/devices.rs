@@ -1,0 +1,78 @@
+//! Keeps other users' devices current.
+//!
+//! The machine's own tracking is left off. It would query everyone whom the ghost ever met after each
+//! restart, where this queries a user only when a mention or a seal depends on them.
+
+use std::time::Duration;
+
+use matrix_sdk_crypto::types::DeviceKeys;
+use ruma::{OwnedDeviceId, OwnedUserId, TransactionId, UserId, api::client::keys::get_keys::v3 as query};
+use tokio::time::Instant;
+
+use super::Ghost;
+use crate::fault::Fault;
+
+/// Sync does not report every change, so even a quiet user is queried again after this.
+const CURRENT_FOR: Duration = Duration::from_secs(3600);
+const MAX_USERS_PER_QUERY: usize = 250;
+
+impl Ghost {
+    /// Queries those of `users` whose devices may have changed. Sync first, to learn who they are.
+    pub async fn refresh_devices(&mut self, users: &[&UserId]) -> Result<(), Fault> {
+        let mut is_current = |user: &UserId| self.current.get(user).is_some_and(|at| at.elapsed() < CURRENT_FOR);
+        let stale: Vec<_> = users.iter().copied().filter(|user| !is_current(user)).collect();
+        for users in stale.chunks(MAX_USERS_PER_QUERY) {
+            self.query_devices(users).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether the user's devices were queried at `moment` or later.
+    pub fn queried_since(&self, user: &UserId, moment: Instant) -> bool {
+        self.current.peek(user).is_some_and(|queried| *queried >= moment)
+    }
+
+    async fn query_devices(&mut self, users: &[&UserId]) -> Result<(), Fault> {
+        let began = Instant::now();
+        let mut response = self.homeserver.query_keys(users).await?;
+        let failures = response.failures.clone();
+        let answered: Vec<_> =
+            users.iter().filter(|user| !failures.contains_key(user.server_name().as_str())).collect();
+        for user in &answered {
+            // A user who is left out has no devices, and the machine forgets only those of users who are named.
+            response.device_keys.entry((**user).to_owned()).or_default();
+        }
+
+        // The machine ignores new keys under a known device ID, so show it the device gone, then back.
+        let replaced = self.replaced_devices(&response).await?;
+        if !replaced.is_empty() {
+            // A forgotten room starts a new session, which the old device will not get.
+            self.rooms.clear();
+            let mut without = response.clone();
+            for (user, device) in &replaced {
+                without.device_keys.entry(user.clone()).or_default().remove(device);
+            }
+            self.machine.mark_request_as_sent(&TransactionId::new(), &without).await?;
+        }
+        self.machine.mark_request_as_sent(&TransactionId::new(), &response).await?;
+        for user in answered {
+            self.current.put((*user).to_owned(), began);
+        }
+        Ok(())
+    }
+
+    async fn replaced_devices(&self, response: &query::Response) -> Result<Vec<(OwnedUserId, OwnedDeviceId)>, Fault> {
+        let mut replaced = Vec::new();
+        for (user, devices) in &response.device_keys {
+            for known in self.machine.get_user_devices(user, None).await?.devices() {
+                let Some(now) = devices.get(known.device_id()) else { continue };
+                let now =
+                    now.deserialize_as::<DeviceKeys>().ok().map(|keys| (keys.ed25519_key(), keys.curve25519_key()));
+                if now != Some((known.ed25519_key(), known.curve25519_key())) {
+                    replaced.push((user.clone(), known.device_id().to_owned()));
+                }
+            }
+        }
+        Ok(replaced)
+    }
+}

@@ -1,0 +1,87 @@
+//! One ghost: its Olm machine, and what is known about the people it talks to.
+
+mod awaited;
+mod devices;
+mod inbox;
+mod open;
+mod owner;
+mod provision;
+mod seal;
+
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+
+use lru::LruCache;
+use matrix_sdk_crypto::{DecryptionSettings, OlmMachine, TrustRequirement};
+pub use open::{OpenEvents, Opening};
+pub use owner::{Condition, Handle};
+pub use provision::reset;
+use ruma::{OwnedRoomId, OwnedUserId};
+pub use seal::{Audience, SealEvent};
+use sotto_common::{homeserver::Transport, namespace::Namespace};
+use sotto_proto::KeyLanded;
+use tokio::{sync::broadcast, time::Instant};
+
+use crate::{homeserver::Homeserver, store::KeyStore};
+
+/// How old a read of members or devices may be when it is relied on.
+pub const FRESHNESS: Duration = Duration::from_secs(5);
+
+/// Forgetting a user costs one key query.
+const MAX_CURRENT_USERS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+/// Forgetting a room costs one new Megolm session.
+const MAX_ROOMS: NonZeroUsize = NonZeroUsize::new(4_096).unwrap();
+/// A watcher that falls further behind is cut off, and then retries everything.
+const MAX_UNANNOUNCED_KEYS: usize = 1_024;
+
+/// The machine opens everything; `open` judges the sender itself, and only when it matters.
+const DECRYPT_ALL: DecryptionSettings =
+    DecryptionSettings { sender_device_trust_requirement: TrustRequirement::Untrusted };
+
+/// What all ghosts share.
+pub struct Surroundings {
+    store: KeyStore,
+    transport: Transport,
+    idle_sync_interval: Duration,
+    pub namespace: Namespace,
+    pub landed: broadcast::Sender<KeyLanded>,
+}
+
+impl Surroundings {
+    pub fn new(store: KeyStore, transport: Transport, namespace: Namespace, idle_sync_interval: Duration) -> Self {
+        let landed = broadcast::Sender::new(MAX_UNANNOUNCED_KEYS);
+        Self { store, transport, idle_sync_interval, namespace, landed }
+    }
+}
+
+/// Only the ghost's owner task touches this, and it never drops one of these futures halfway:
+/// a machine that is interrupted can lose a room key.
+struct Ghost {
+    surroundings: Arc<Surroundings>,
+    machine: OlmMachine,
+    homeserver: Homeserver,
+    inbox: inbox::Inbox,
+    awaited: awaited::Awaited,
+    /// When each user's devices were queried, unless a change has been reported since.
+    current: LruCache<OwnedUserId, Instant>,
+    rooms: LruCache<OwnedRoomId, seal::Room>,
+}
+
+impl Ghost {
+    fn new(surroundings: Arc<Surroundings>, machine: OlmMachine, homeserver: Homeserver) -> Self {
+        Self {
+            surroundings,
+            machine,
+            homeserver,
+            inbox: Default::default(),
+            awaited: Default::default(),
+            current: LruCache::sparse(MAX_CURRENT_USERS),
+            rooms: LruCache::sparse(MAX_ROOMS),
+        }
+    }
+}
+
+/// The moment `age` ago, or now if the clock does not reach back so far: later is always the safe side.
+pub fn ago(age: Duration) -> Instant {
+    let now = Instant::now();
+    now.checked_sub(age).unwrap_or(now)
+}

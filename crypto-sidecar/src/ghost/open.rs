@@ -1,0 +1,184 @@
+//! Decrypts events, and ties each to a current device of its sender.
+
+use std::time::Duration;
+
+use matrix_sdk_common::deserialized_responses::{
+    AlgorithmInfo, DeviceLinkProblem, EncryptionInfo, VerificationLevel, VerificationState,
+};
+use matrix_sdk_crypto::{
+    MegolmError,
+    types::{
+        events::room::encrypted::{EncryptedEvent, RoomEventEncryptionScheme},
+        requests::AnyOutgoingRequest,
+    },
+    vodozemac::megolm::DecryptionError,
+};
+use ruma::{DeviceKeyAlgorithm, OwnedRoomId, OwnedUserId, RoomId, serde::Raw};
+use serde::Deserialize;
+use serde_json::value::RawValue;
+use sotto_proto::{Plaintext, Unopened};
+use tokio::time::Instant;
+
+use super::{DECRYPT_ALL, FRESHNESS, Ghost};
+use crate::fault::Fault;
+
+pub struct OpenEvents {
+    pub room: OwnedRoomId,
+    pub events: Vec<String>,
+    pub synced_since: Instant,
+    pub authenticate: bool,
+    pub watch_for: Duration,
+}
+
+pub type Opening = Result<Plaintext, Unopened>;
+
+/// A well-formed Megolm event.
+struct Sealed {
+    raw: Raw<EncryptedEvent>,
+    sender: OwnedUserId,
+    session: String,
+    message_index: u32,
+}
+
+impl Sealed {
+    fn parse(json: String) -> Option<Self> {
+        let raw = Raw::<EncryptedEvent>::from_json_string(json).ok()?;
+        let event = raw.deserialize().ok()?;
+        let RoomEventEncryptionScheme::MegolmV1AesSha2(megolm) = event.content.scheme else { return None };
+        let message_index = megolm.ciphertext.message_index();
+        Some(Self { raw, sender: event.sender, session: megolm.session_id, message_index })
+    }
+}
+
+impl Ghost {
+    pub async fn open(&mut self, mut request: OpenEvents) -> Result<Vec<Opening>, Fault> {
+        if request.authenticate {
+            request.synced_since = request.synced_since.max(super::ago(FRESHNESS));
+            self.sync_since(request.synced_since).await?;
+        }
+        let mut openings = Vec::with_capacity(request.events.len());
+        for json in std::mem::take(&mut request.events) {
+            openings.push(match Sealed::parse(json) {
+                Some(sealed) => self.open_one(&request, &sealed).await?,
+                None => Err(Unopened::Undecryptable),
+            });
+        }
+        Ok(openings)
+    }
+
+    async fn open_one(&mut self, request: &OpenEvents, sealed: &Sealed) -> Result<Opening, Fault> {
+        let mut decrypted = self.decrypt(&request.room, sealed).await?;
+        // While a long poll is open, a flood of keyless events costs the homeserver nothing more.
+        let will_be_woken = self.inbox.is_listening() && !request.watch_for.is_zero();
+        if matches!(decrypted, Err(Unopened::KeyMissing)) && !will_be_woken {
+            self.sync_since(request.synced_since).await?;
+            decrypted = self.decrypt(&request.room, sealed).await?;
+        }
+        match decrypted {
+            Ok((plaintext, origin)) if request.authenticate => {
+                Ok(self.authenticate(&origin, request.synced_since).await?.map(|()| plaintext))
+            }
+            Ok((plaintext, _)) => Ok(Ok(plaintext)),
+            Err(Unopened::KeyMissing) => {
+                self.await_key(request, sealed).await?;
+                Ok(Err(Unopened::KeyMissing))
+            }
+            Err(reason) => Ok(Err(reason)),
+        }
+    }
+
+    async fn decrypt(&self, room: &RoomId, sealed: &Sealed) -> Result<Result<(Plaintext, Origin), Unopened>, Fault> {
+        #[derive(Deserialize)]
+        struct Payload {
+            r#type: String,
+            content: Box<RawValue>,
+        }
+
+        let decrypted = match self.machine.decrypt_room_event(&sealed.raw, room, &DECRYPT_ALL).await {
+            Ok(decrypted) => decrypted,
+            Err(MegolmError::MissingRoomKey(_) | MegolmError::Decryption(DecryptionError::UnknownMessageIndex(..))) => {
+                return Ok(Err(Unopened::KeyMissing));
+            }
+            Err(MegolmError::Store(error)) => return Err(error.into()),
+            Err(_) => return Ok(Err(Unopened::Undecryptable)),
+        };
+        let Ok(Payload { r#type: event_type, content }) = serde_json::from_str(decrypted.event.json().get()) else {
+            return Ok(Err(Unopened::Undecryptable));
+        };
+        let plaintext = Plaintext { event_type, content: content.get().into(), message_index: sealed.message_index };
+        Ok(Origin::of(sealed, &decrypted.encryption_info).map(|origin| (plaintext, origin)))
+    }
+
+    /// The machine's own verdict is not enough: it also trusts a device that the key's message vouched for.
+    async fn authenticate(&mut self, origin: &Origin, since: Instant) -> Result<Result<(), Unopened>, Fault> {
+        let sender = &*origin.sender;
+        self.refresh_devices(&[sender]).await?;
+        if self.current.contains(sender) && !self.queried_since(sender, since) && !self.owns_session(origin).await? {
+            // Sync does not report every new device, so ask again before refusing one.
+            self.current.pop(sender);
+            self.refresh_devices(&[sender]).await?;
+        }
+        Ok(if !self.current.contains(sender) {
+            Err(Unopened::SenderUnreachable)
+        } else if self.owns_session(origin).await? {
+            Ok(())
+        } else {
+            Err(Unopened::UnknownDevice)
+        })
+    }
+
+    async fn owns_session(&self, origin: &Origin) -> Result<bool, Fault> {
+        let devices = self.machine.get_user_devices(&origin.sender, None).await?;
+        Ok(devices.devices().any(|device| {
+            device.curve25519_key().is_some_and(|key| key.to_base64() == origin.curve25519)
+                && device.ed25519_key().is_some_and(|key| key.to_base64() == origin.ed25519)
+        }))
+    }
+
+    async fn await_key(&mut self, request: &OpenEvents, sealed: &Sealed) -> Result<(), Fault> {
+        let now = Instant::now();
+        let due = self.awaited.missed(&request.room, &sealed.session, now, request.watch_for);
+        if due == 0 {
+            return Ok(());
+        }
+        // Stored, so that a restart does not start the count again.
+        let counter = format!("sotto.key_requests.{}", sealed.session);
+        let made: usize = self.machine.store().get_value(&counter).await?.unwrap_or_default();
+        if made >= due || !self.awaited.spend_request(now) {
+            return Ok(());
+        }
+        self.machine.store().set_value(&counter, &(made + 1)).await?;
+        if let Ok((_, key_request)) = self.machine.request_room_key(&sealed.raw, &request.room).await
+            && let AnyOutgoingRequest::ToDeviceRequest(message) = key_request.request()
+            && let Err(error) = self.homeserver.send_to_device(message).await
+        {
+            tracing::debug!(%error, "a key request was not sent");
+        }
+        Ok(())
+    }
+}
+
+/// The device that a session's key came from, and the user who sent an event under it.
+struct Origin {
+    sender: OwnedUserId,
+    curve25519: String,
+    ed25519: String,
+}
+
+impl Origin {
+    fn of(sealed: &Sealed, info: &EncryptionInfo) -> Result<Self, Unopened> {
+        match info.verification_state {
+            VerificationState::Unverified(VerificationLevel::MismatchedSender) => return Err(Unopened::SenderMismatch),
+            // The key did not come straight from the device that it names.
+            VerificationState::Unverified(VerificationLevel::None(DeviceLinkProblem::InsecureSource)) => {
+                return Err(Unopened::UnknownDevice);
+            }
+            _ => {}
+        }
+        let AlgorithmInfo::MegolmV1AesSha2 { curve25519_key, sender_claimed_keys, .. } = &info.algorithm_info else {
+            return Err(Unopened::Undecryptable);
+        };
+        let ed25519 = sender_claimed_keys.get(&DeviceKeyAlgorithm::Ed25519).ok_or(Unopened::UnknownDevice)?;
+        Ok(Self { sender: sealed.sender.clone(), curve25519: curve25519_key.clone(), ed25519: ed25519.clone() })
+    }
+}

@@ -1,0 +1,155 @@
+//! Encrypts events for whoever is in the room now.
+
+use std::{collections::HashMap, time::Duration};
+
+use matrix_sdk_crypto::{EncryptionSettings, MegolmError};
+use ruma::{
+    OwnedRoomId, OwnedUserId, RoomId, UserId,
+    api::client::to_device::send_event_to_device::v3 as to_device,
+    events::{AnyMessageLikeEventContent, room::history_visibility::HistoryVisibility},
+    serde::Raw,
+};
+use sotto_proto::SealResponse;
+use tokio::time::Instant;
+
+use super::{FRESHNESS, Ghost, ago};
+use crate::{
+    fault::Fault,
+    homeserver::{Member, Membership},
+};
+
+/// The backstop for a settings change that the homeserver never pushed.
+const SETTINGS_LAST: Duration = Duration::from_secs(300);
+
+pub struct Audience {
+    pub room: OwnedRoomId,
+    pub triggered_at: Instant,
+    pub settings_version: String,
+}
+
+pub struct SealEvent {
+    pub audience: Audience,
+    pub event_type: String,
+    pub content: Raw<AnyMessageLikeEventContent>,
+}
+
+/// The latest read of a room.
+pub struct Room {
+    read_at: Instant,
+    /// Who gets the key, each with the ID of their membership event.
+    recipients: HashMap<OwnedUserId, String>,
+    settings: Settings,
+}
+
+#[derive(Clone)]
+struct Settings {
+    read_at: Instant,
+    version: String,
+    megolm: EncryptionSettings,
+}
+
+impl Ghost {
+    pub async fn seal(&mut self, event: SealEvent) -> Result<SealResponse, Fault> {
+        let room = &event.audience.room;
+        let (recipients, settings) = self.prepare(&event.audience).await?;
+        // Always, and last: the machine panics if it has to encrypt with a session that is spent.
+        for share in self.machine.share_room_key(room, recipients.iter().map(AsRef::as_ref), settings).await? {
+            self.homeserver.send_to_device(&share).await?;
+            self.machine.mark_request_as_sent(&share.txn_id, &to_device::Response::new()).await?;
+        }
+        match self.machine.encrypt_room_event_raw(room, &event.event_type, &event.content).await {
+            Ok(sealed) => Ok(SealResponse {
+                content: sealed.content.json().get().into(),
+                device_id: self.machine.device_id().into(),
+            }),
+            Err(MegolmError::Store(error)) => Err(error.into()),
+            Err(_) => Err(Fault::Store("a Megolm operation did not complete".into())),
+        }
+    }
+
+    /// Who gets the key and under which settings, by a read that is fresh enough for `audience`.
+    pub async fn prepare(&mut self, audience: &Audience) -> Result<(Vec<OwnedUserId>, EncryptionSettings), Fault> {
+        let since = audience.triggered_at.max(ago(FRESHNESS));
+        let summary = |room: &Room| (room.recipients.keys().cloned().collect(), room.settings.megolm.clone());
+        if let Some(room) = self.rooms.get(&audience.room)
+            && room.read_at >= since
+            && room.settings.version == audience.settings_version
+        {
+            return Ok(summary(room));
+        }
+        let room = self.read_room(audience, since).await?;
+        if !self.rooms.contains(&audience.room) {
+            // Nothing says who holds the stored session, or that the store is its newest copy.
+            self.machine.discard_room_key(&audience.room).await?;
+        }
+        let prepared = summary(&room);
+        self.rooms.put(audience.room.clone(), room);
+        Ok(prepared)
+    }
+
+    async fn read_room(&mut self, audience: &Audience, since: Instant) -> Result<Room, Fault> {
+        self.sync_since(since).await?;
+        // A read is as old as its oldest part.
+        let read_at = self.inbox.drained_at().unwrap_or(since);
+        let mut members = self.homeserver.members(&audience.room).await?;
+        // Ghosts never read one another, and leaving them out spares an Olm session for each pair.
+        members.retain(|member| !self.surroundings.namespace.contains(member.user.as_str()));
+
+        let is_invited = |member: &Member| member.membership == Membership::Invite;
+        let previous = self.rooms.peek(&audience.room);
+        let settings = match previous.map(|room| &room.settings) {
+            // With an invitee present, the settings decide who can read, so they are never taken on trust.
+            Some(known)
+                if known.version == audience.settings_version
+                    && known.read_at.elapsed() < SETTINGS_LAST
+                    && !members.iter().any(is_invited) =>
+            {
+                known.clone()
+            }
+            _ => self.read_settings(&audience.room, &audience.settings_version).await?,
+        };
+        if !invitees_may_read(&settings.megolm.history_visibility) {
+            members.retain(|member| !is_invited(member));
+        }
+
+        // Sync does not report the device changes of someone who is, or until now was, only invited.
+        for member in &members {
+            let known_event = previous.and_then(|room| room.recipients.get(&member.user));
+            let unreported = is_invited(member) || known_event != Some(&member.event_id);
+            if unreported && !self.queried_since(&member.user, read_at) {
+                self.current.pop(&member.user);
+            }
+        }
+        let users: Vec<&UserId> = members.iter().map(|member| &*member.user).collect();
+        self.refresh_devices(&users).await?;
+        if let Some((id, wanted)) = self.machine.get_missing_sessions(users.into_iter()).await? {
+            let claimed = self.homeserver.claim_keys(&wanted).await?;
+            self.machine.mark_request_as_sent(&id, &claimed).await?;
+        }
+        let recipients = members.into_iter().map(|member| (member.user, member.event_id)).collect();
+        Ok(Room { read_at, recipients, settings })
+    }
+
+    /// Read field by field: a room whose settings are redacted or odd is still sealed, with the defaults.
+    async fn read_settings(&self, room: &RoomId, version: &str) -> Result<Settings, Fault> {
+        let read_at = Instant::now();
+        let (encryption, history) = tokio::try_join!(
+            self.homeserver.state(room, "m.room.encryption"),
+            self.homeserver.state(room, "m.room.history_visibility"),
+        )?;
+        let defaults = EncryptionSettings::default();
+        let megolm = EncryptionSettings {
+            rotation_period: encryption["rotation_period_ms"]
+                .as_u64()
+                .map_or(defaults.rotation_period, Duration::from_millis),
+            rotation_period_msgs: encryption["rotation_period_msgs"].as_u64().unwrap_or(defaults.rotation_period_msgs),
+            history_visibility: history["history_visibility"].as_str().map_or(HistoryVisibility::Shared, Into::into),
+            ..defaults
+        };
+        Ok(Settings { read_at, version: version.into(), megolm })
+    }
+}
+
+fn invitees_may_read(visibility: &HistoryVisibility) -> bool {
+    matches!(visibility, HistoryVisibility::Invited | HistoryVisibility::Shared | HistoryVisibility::WorldReadable)
+}

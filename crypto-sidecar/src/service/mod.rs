@@ -1,0 +1,135 @@
+//! The gRPC service: checks a request, hands it to its ghost's owner, and maps the result.
+
+mod registry;
+
+use std::{sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, future::ready, stream::BoxStream};
+use registry::Registry;
+use ruma::{OwnedRoomId, RoomId, serde::Raw};
+use sotto_proto::{
+    self as proto, MAX_EVENTS_PER_OPEN, MAX_MESSAGE_BYTES, RETRY_AFTER_MS,
+    crypto_server::{Crypto, CryptoServer},
+    opening,
+};
+use tokio::net::UnixListener;
+use tokio_stream::wrappers::{BroadcastStream, UnixListenerStream};
+use tonic::{Request, Response, Status, transport::Server};
+
+use crate::{
+    fault::Fault,
+    ghost::{Audience, Condition, Handle, OpenEvents, SealEvent, Surroundings, ago},
+};
+
+const LONGEST_WATCH: Duration = Duration::from_secs(600);
+
+/// Serves until `stop`, then lets each ghost finish what it is doing.
+pub async fn serve(
+    listener: UnixListener,
+    surroundings: Arc<Surroundings>,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let registry = Arc::new(Registry::new(surroundings));
+    let service = CryptoServer::new(Service(registry.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    tokio::select! {
+        ended = Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)) => ended?,
+        () = stop => {}
+    }
+    registry.close().await;
+    Ok(())
+}
+
+struct Service(Arc<Registry>);
+
+type Reply<T> = Result<Response<T>, Status>;
+
+#[tonic::async_trait]
+impl Crypto for Service {
+    type WatchKeysStream = BoxStream<'static, Result<proto::KeyLanded, Status>>;
+
+    async fn provision(&self, request: Request<proto::ProvisionRequest>) -> Reply<proto::ProvisionResponse> {
+        let device = self.0.ghost(&request.get_ref().ghost)?.device().await?;
+        Ok(Response::new(proto::ProvisionResponse { device_id: device.into() }))
+    }
+
+    async fn open(&self, request: Request<proto::OpenRequest>) -> Reply<proto::OpenResponse> {
+        let request = request.into_inner();
+        if request.events.len() > MAX_EVENTS_PER_OPEN {
+            return Err(Status::invalid_argument(format!("open at most {MAX_EVENTS_PER_OPEN} events at once")));
+        }
+        let events = OpenEvents {
+            room: room_id(&request.room_id)?,
+            events: request.events,
+            synced_since: ago(Duration::from_millis(request.synced_within_ms)),
+            authenticate: request.authenticate,
+            watch_for: Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH),
+        };
+        let openings = self.0.ghost(&request.ghost)?.open(events).await?.into_iter().map(|opening| {
+            let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
+            proto::Opening { result: Some(result) }
+        });
+        Ok(Response::new(proto::OpenResponse { openings: openings.collect() }))
+    }
+
+    async fn watch_keys(&self, _: Request<proto::WatchKeysRequest>) -> Reply<Self::WatchKeysStream> {
+        let landed = BroadcastStream::new(self.0.surroundings.landed.subscribe());
+        Ok(Response::new(landed.scan((), |(), key| ready(key.ok().map(Ok))).boxed()))
+    }
+
+    async fn prepare_room(&self, request: Request<proto::Audience>) -> Reply<proto::PrepareRoomResponse> {
+        let (ghost, audience) = self.audience(request.into_inner())?;
+        ghost.prepare(audience).await?;
+        Ok(Response::new(proto::PrepareRoomResponse {}))
+    }
+
+    async fn seal(&self, request: Request<proto::SealRequest>) -> Reply<proto::SealResponse> {
+        let proto::SealRequest { audience, event_type, content } = request.into_inner();
+        let (ghost, audience) = self.audience(audience.unwrap_or_default())?;
+        let content = serde_json::from_str::<serde_json::Map<_, _>>(&content)
+            .and_then(|object| Raw::new(&object))
+            .map_err(|_| Status::invalid_argument("the content is not a JSON object"))?;
+        Ok(Response::new(ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() }).await?))
+    }
+
+    async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
+        let mut status = proto::StatusResponse::default();
+        for (ghost, condition) in self.0.conditions() {
+            match condition {
+                Condition::Unchecked => {}
+                Condition::Published => status.published.push(ghost.into()),
+                Condition::Stopped(reason) => status.stopped.extend([(ghost.into(), reason)]),
+            }
+        }
+        Ok(Response::new(status))
+    }
+}
+
+impl Service {
+    fn audience(&self, audience: proto::Audience) -> Result<(Handle, Audience), Status> {
+        let proto::Audience { ghost, room_id: room, trigger_age_ms, settings_version } = audience;
+        let triggered_at = ago(Duration::from_millis(trigger_age_ms));
+        Ok((self.0.ghost(&ghost)?, Audience { room: room_id(&room)?, triggered_at, settings_version }))
+    }
+}
+
+fn room_id(text: &str) -> Result<OwnedRoomId, Status> {
+    RoomId::parse(text).map_err(|_| Status::invalid_argument("that is not a room ID"))
+}
+
+impl From<Fault> for Status {
+    fn from(fault: Fault) -> Self {
+        let message = fault.to_string();
+        match fault {
+            Fault::Stopped(_) => Self::failed_precondition(message),
+            Fault::Homeserver(error) if error.is("M_FORBIDDEN") => Self::permission_denied(message),
+            Fault::Homeserver(error) => {
+                let mut status = Self::unavailable(message);
+                if let Some(wait) = error.retry_after() {
+                    status.metadata_mut().insert(RETRY_AFTER_MS, (wait.as_millis() as u64).into());
+                }
+                status
+            }
+            Fault::Store(_) | Fault::Busy => Self::unavailable(message),
+        }
+    }
+}

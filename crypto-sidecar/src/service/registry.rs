@@ -1,0 +1,68 @@
+//! The owner task of each ghost, started on first use and again after a panic.
+
+use std::{
+    collections::HashMap,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
+
+use futures_util::future::join_all;
+use ruma::{OwnedUserId, UserId};
+use tokio::{task::JoinHandle, time::timeout};
+use tonic::Status;
+
+use crate::ghost::{Condition, Handle, Surroundings};
+
+const MAX_GHOSTS: usize = 10_000;
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+
+type Owners = HashMap<OwnedUserId, (Handle, JoinHandle<()>)>;
+
+pub struct Registry {
+    pub surroundings: Arc<Surroundings>,
+    /// `None` once closed, so that no second owner starts beside one that is finishing.
+    owners: Mutex<Option<Owners>>,
+}
+
+impl Registry {
+    pub fn new(surroundings: Arc<Surroundings>) -> Self {
+        Self { surroundings, owners: Mutex::new(Some(Owners::new())) }
+    }
+
+    pub fn ghost(&self, user: &str) -> Result<Handle, Status> {
+        let user =
+            UserId::parse(user).ok().filter(|_| self.surroundings.namespace.contains(user)).ok_or_else(|| {
+                Status::failed_precondition(format!(
+                    "{user} is no ghost here; give both settings files the same `server_name` and `ghost_prefix`"
+                ))
+            })?;
+        let mut owners = self.owners();
+        let owners = owners.as_mut().ok_or_else(|| Status::unavailable("the sidecar is stopping"))?;
+        match owners.get(&user) {
+            Some((handle, task)) if !task.is_finished() => return Ok(handle.clone()),
+            None if owners.len() >= MAX_GHOSTS => {
+                return Err(Status::failed_precondition(format!("a sidecar serves at most {MAX_GHOSTS} ghosts")));
+            }
+            _ => {}
+        }
+        let (handle, task) = Handle::spawn(self.surroundings.clone(), user.clone());
+        owners.insert(user, (handle.clone(), task));
+        Ok(handle)
+    }
+
+    pub fn conditions(&self) -> Vec<(OwnedUserId, Condition)> {
+        self.owners().iter().flatten().map(|(user, (handle, _))| (user.clone(), handle.condition())).collect()
+    }
+
+    pub async fn close(&self) {
+        let owners = self.owners().take().unwrap_or_default();
+        let tasks: Vec<_> = owners.into_values().map(|(_, task)| task).collect();
+        if timeout(STOP_TIMEOUT, join_all(tasks)).await.is_err() {
+            tracing::warn!("stopping while a ghost is still waiting for the homeserver");
+        }
+    }
+
+    fn owners(&self) -> MutexGuard<'_, Option<Owners>> {
+        self.owners.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}

@@ -117,7 +117,7 @@ fn read_agent(Name(name): Name, section: &mut Section, namespace: Option<&Namesp
     let namespace = namespace?;
     let ghost = namespace.ghost(&name).parse().map_err(|_| section.reject("url", "the ghost's user ID is too long"));
     let allow = allow.unwrap_or_else(|| vec![Senders::Server(namespace.server.clone())]);
-    Some(Agent { ghost: ghost.ok()?, name, url: url?, card_url, allow })
+    Some(Agent { card_url, ..Agent::new(name, ghost.ok()?, url?, allow) })
 }
 
 fn leaves_the_machine_in_the_clear(url: &Url) -> bool {

@@ -2,7 +2,7 @@
 
 mod timeline;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
@@ -13,8 +13,6 @@ use sotto_common::homeserver::{Transport, bytes, found, json};
 use crate::model::{EventId, RoomId, UserId};
 
 const CLIENT: &str = "client/v3";
-/// More lost invites than this are picked up by the next sweep.
-const MAX_INVITES_READ: u32 = 100;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -70,24 +68,22 @@ impl Homeserver {
 
     /// The rooms that the ghost is invited to, each with its inviter.
     pub async fn invites(&self, ghost: &UserId) -> Result<Vec<(RoomId, UserId)>> {
-        #[derive(Deserialize)]
-        struct Synced {
-            #[serde(default)]
-            rooms: HashMap<RoomId, Value>,
-        }
-
-        let list = json!({
-            "ranges": [[0, MAX_INVITES_READ - 1]], "filters": { "is_invite": true }, "required_state": [], "timeline_limit": 0,
+        let nothing = json!({ "not_types": ["*"] });
+        // Sliding sync would need a device. The made-up room keeps an earlier response from being served again.
+        let rooms = json!({
+            "timeline": nothing, "state": nothing, "ephemeral": nothing, "account_data": nothing,
+            "not_rooms": [format!("!{}:invalid", rand::random::<u64>())],
         });
-        let request = self.request(ghost, Method::POST, "client/unstable/org.matrix.simplified_msc3575", &["sync"]);
-        let Synced { rooms } =
-            json(request.json(&json!({ "conn_id": "invites", "lists": { "invites": list } }))).await?;
-        let inviter = |room: &Value| {
+        let filter = json!({ "room": rooms, "presence": nothing, "account_data": nothing }).to_string();
+        let request = self.request(ghost, Method::GET, CLIENT, &["sync"]);
+        let synced: Value = json(request.query(&[("filter", &*filter), ("set_presence", "offline")])).await?;
+        let invite = |(room, state): (&String, &Value)| {
             // The last is the homeserver's own copy of the invite. The inviter's server wrote those before it.
-            let invite = room["invite_state"].as_array()?.last()?;
-            invite["sender"].as_str().filter(|_| invite["state_key"] == **ghost)?.parse().ok()
+            let invite =
+                state["invite_state"]["events"].as_array()?.last().filter(|last| last["state_key"] == **ghost)?;
+            Some((room.parse().ok()?, invite["sender"].as_str()?.parse().ok()?))
         };
-        Ok(rooms.into_iter().filter_map(|(id, room)| Some((id, inviter(&room)?))).collect())
+        Ok(synced["rooms"]["invite"].as_object().into_iter().flatten().filter_map(invite).collect())
     }
 
     fn request(&self, ghost: &UserId, method: Method, api: &str, path: &[&str]) -> RequestBuilder {

@@ -19,6 +19,11 @@ pub struct Agent {
 }
 
 impl Agent {
+    /// With every optional setting at its default.
+    pub fn new(name: String, ghost: UserId, url: Url, allow: Vec<Senders>) -> Self {
+        Self { name, ghost, url, card_url: None, allow }
+    }
+
     /// Changes when a prompt would go somewhere else than it would have when it was admitted.
     pub fn fingerprint(&self) -> String {
         digest(&[&self.ghost, self.url.as_str(), self.card_url.as_ref().map_or("", Url::as_str)])

@@ -41,6 +41,12 @@ pub struct Room {
     settings: Settings,
 }
 
+impl Room {
+    fn rotation(&self) -> (Duration, u64) {
+        (self.settings.megolm.rotation_period, self.settings.megolm.rotation_period_msgs)
+    }
+}
+
 #[derive(Clone)]
 struct Settings {
     read_at: Instant,
@@ -78,8 +84,9 @@ impl Ghost {
             return Ok(summary(room));
         }
         let room = self.read_room(audience, since).await?;
-        if !self.rooms.contains(&audience.room) {
-            // Nothing says who holds the stored session, or that the store is its newest copy.
+        // Of a room that is not in memory, nothing says who holds the stored session or that the store is
+        // its newest copy. And the machine would keep a session under the rotation that it began with.
+        if self.rooms.peek(&audience.room).map(Room::rotation) != Some(room.rotation()) {
             self.machine.discard_room_key(&audience.room).await?;
         }
         let prepared = summary(&room);

@@ -1,0 +1,287 @@
+//! A person, on a `matrix-sdk` client.
+
+use std::{
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use matrix_sdk::{
+    Client, Room, SessionMeta, SessionTokens,
+    authentication::matrix::MatrixSession,
+    config::SyncSettings,
+    deserialized_responses::TimelineEvent,
+    ruma::{EventId, RoomId, UserId, events::room::member::MembershipState},
+};
+use reqwest::Method;
+use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    eventually, http,
+    proxy::{Fault, Proxy, Rule},
+    until,
+};
+
+pub const PASSWORD: &str = "only-on-loopback";
+
+/// A timeline event, decrypted if the client could.
+#[derive(Clone, Debug)]
+pub struct Heard {
+    pub room: String,
+    pub event: Value,
+    pub was_encrypted: bool,
+}
+
+impl Heard {
+    fn new(room: &str, event: &TimelineEvent) -> Self {
+        let json: Value = serde_json::from_str(event.raw().json().get()).unwrap();
+        let was_encrypted = event.encryption_info().is_some() || json["type"] == "m.room.encrypted";
+        Self { room: room.into(), event: json, was_encrypted }
+    }
+
+    pub fn id(&self) -> &str {
+        self.event["event_id"].as_str().unwrap()
+    }
+
+    pub fn content(&self) -> &Value {
+        &self.event["content"]
+    }
+
+    /// What a client displays: an edit's new content, or else the event's own.
+    pub fn shown(&self) -> &Value {
+        self.content().get("m.new_content").unwrap_or(self.content())
+    }
+
+    pub fn text(&self) -> &str {
+        self.shown()["body"].as_str().unwrap_or_default()
+    }
+
+    pub fn replies_to(&self) -> Option<&str> {
+        self.content()["m.relates_to"]["m.in_reply_to"]["event_id"].as_str()
+    }
+
+    /// The event that this one edits, or itself.
+    pub fn original_id(&self) -> &str {
+        let relation = &self.content()["m.relates_to"];
+        relation["event_id"].as_str().filter(|_| relation["rel_type"] == "m.replace").unwrap_or(self.id())
+    }
+}
+
+pub struct Person {
+    pub id: String,
+    pub device: String,
+    pub client: Client,
+    /// Between this client and its homeserver.
+    pub wire: Proxy,
+    token: String,
+    timeline: Arc<Mutex<Vec<Heard>>>,
+    syncing: AbortOnDropHandle<()>,
+}
+
+impl Person {
+    pub async fn register(homeserver: &str, name: &str) -> Self {
+        Self::sign_in(homeserver, "register", json!({ "username": name, "auth": { "type": "m.login.dummy" } })).await
+    }
+
+    /// Signs in again, with new keys, on a new device or under the ID of an earlier one.
+    pub async fn log_in(homeserver: &str, user: &str, device: Option<&str>) -> Self {
+        let identifier = json!({ "type": "m.id.user", "user": user });
+        Self::sign_in(
+            homeserver,
+            "login",
+            json!({ "type": "m.login.password", "identifier": identifier, "device_id": device }),
+        )
+        .await
+    }
+
+    async fn sign_in(homeserver: &str, endpoint: &str, mut body: Value) -> Self {
+        body["password"] = PASSWORD.into();
+        let response =
+            http().post(format!("{homeserver}/_matrix/client/v3/{endpoint}")).json(&body).send().await.unwrap();
+        let login: Value = response.error_for_status().unwrap().json().await.unwrap();
+        let [id, device, token] =
+            ["user_id", "device_id", "access_token"].map(|key| login[key].as_str().unwrap().to_owned());
+
+        let wire = Proxy::to(homeserver).await;
+        let client = Client::builder().homeserver_url(&wire.url).http_client(http()).build().await.unwrap();
+        let meta = SessionMeta { user_id: UserId::parse(&id).unwrap(), device_id: device.as_str().into() };
+        let tokens = SessionTokens { access_token: token.clone(), refresh_token: None };
+        client.restore_session(MatrixSession { meta, tokens }).await.unwrap();
+        // The first sync publishes the device's keys.
+        client.sync_once(SyncSettings::new().timeout(Duration::ZERO)).await.unwrap();
+        let timeline = Arc::<Mutex<Vec<Heard>>>::default();
+        let syncing = AbortOnDropHandle::new(tokio::spawn(sync(client.clone(), timeline.clone())));
+        Self { id, device, client, wire, token, timeline, syncing }
+    }
+
+    pub async fn call(&self, method: Method, path: &str, body: Value) -> Value {
+        let request =
+            http().request(method, format!("{}/_matrix/client/v3/{path}", self.wire.url)).bearer_auth(&self.token);
+        let response = if body.is_null() { request } else { request.json(&body) }.send().await.unwrap();
+        let (status, body) = (response.status(), response.json().await.unwrap());
+        assert!(status.is_success(), "{path}: {status} {body}");
+        body
+    }
+
+    /// Makes a public room from `settings`, and does not wait for those whom it invites.
+    pub async fn create_room(&self, mut settings: Value) -> String {
+        settings["preset"] = "public_chat".into();
+        let room = self.call(Method::POST, "createRoom", settings).await["room_id"].as_str().unwrap().to_owned();
+        self.sees_member(&room, &self.id, MembershipState::Join).await;
+        room
+    }
+
+    /// Makes a room, and waits until `ghosts` have joined it.
+    pub async fn room_with(&self, ghosts: &[String], encrypted: bool) -> String {
+        let state = Vec::from_iter(encrypted.then(|| json!({ "type": "m.room.encryption", "content": megolm() })));
+        let room = self.create_room(json!({ "initial_state": state, "invite": ghosts })).await;
+        for ghost in ghosts {
+            self.sees_member(&room, ghost, MembershipState::Join).await;
+        }
+        room
+    }
+
+    pub async fn invite(&self, room: &str, user: &str) {
+        self.call(Method::POST, &format!("rooms/{room}/invite"), json!({ "user_id": user })).await;
+    }
+
+    pub async fn join(&self, room: &str) {
+        self.call(Method::POST, &format!("join/{room}"), json!({})).await;
+        self.sees_member(room, &self.id, MembershipState::Join).await;
+    }
+
+    pub async fn leave(&self, room: &str) {
+        self.call(Method::POST, &format!("rooms/{room}/leave"), json!({})).await;
+    }
+
+    pub async fn log_out(&self) {
+        self.syncing.abort();
+        self.call(Method::POST, "logout", json!({})).await;
+    }
+
+    pub async fn set_state(&self, room: &str, event_type: &str, content: Value) {
+        self.call(Method::PUT, &format!("rooms/{room}/state/{event_type}/"), content).await;
+    }
+
+    pub async fn redact(&self, room: &str, event: &str) {
+        self.call(Method::PUT, &format!("rooms/{room}/redact/{event}/{}", rand::random::<u64>()), json!({})).await;
+    }
+
+    pub async fn sees_member(&self, room: &str, user: &str, state: MembershipState) {
+        let (room_id, user_id) = (RoomId::parse(room).unwrap(), UserId::parse(user).unwrap());
+        eventually(&format!("{user} to be {state} in {room}"), async || {
+            let Some(room) = self.client.get_room(&room_id) else { return false };
+            room.get_member_no_sync(&user_id).await.unwrap().is_some_and(|member| *member.membership() == state)
+        })
+        .await;
+    }
+
+    pub async fn say(&self, room: &str, text: &str) -> String {
+        self.post(room, json!({ "msgtype": "m.text", "body": text })).await
+    }
+
+    pub async fn mention(&self, room: &str, ghost: &str, text: &str) -> String {
+        self.post(room, mention(ghost, text)).await
+    }
+
+    /// Sends a message as a client does: encrypted if the room is.
+    pub async fn post(&self, room: &str, content: Value) -> String {
+        self.room(room).send_raw("m.room.message", content).await.unwrap().response.event_id.into()
+    }
+
+    /// Sends an event exactly as given.
+    pub async fn send_as_is(&self, room: &str, event_type: &str, content: Value) -> String {
+        let path = format!("rooms/{room}/send/{event_type}/{}", rand::random::<u64>());
+        self.call(Method::PUT, &path, content).await["event_id"].as_str().unwrap().into()
+    }
+
+    /// The encrypted form of `content`, which is not sent.
+    pub async fn seal(&self, room: &str, content: Value) -> Value {
+        let unsent = self.wire.inject("/send/m.room.encrypted", Fault::swallow());
+        self.post(room, content).await;
+        unsent.caught().await[0].json()
+    }
+
+    /// Starts a new session whose key is kept back. `wire.deliver` can send it later.
+    pub async fn withhold_keys(&self, room: &str) -> Rule {
+        self.room(room).discard_room_key().await.unwrap();
+        self.wire.inject("/sendToDevice/m.room.encrypted", Fault::swallow())
+    }
+
+    /// The event as the homeserver has it.
+    pub async fn stored(&self, room: &str, event: &str) -> Value {
+        self.call(Method::GET, &format!("rooms/{room}/event/{event}"), Value::Null).await
+    }
+
+    /// The event as this client can read it now.
+    pub async fn read(&self, room: &str, event: &str) -> Heard {
+        Heard::new(room, &self.room(room).event(&EventId::parse(event).unwrap(), None).await.unwrap())
+    }
+
+    pub async fn devices_of(&self, user: &str) -> Value {
+        self.call(Method::POST, "keys/query", json!({ "device_keys": { user: [] } })).await["device_keys"][user].take()
+    }
+
+    pub fn timeline(&self) -> Vec<Heard> {
+        self.timeline.lock().unwrap().clone()
+    }
+
+    /// The messages of `sender` so far.
+    pub fn heard(&self, room: &str, sender: &str) -> Vec<Heard> {
+        let is_message = |heard: &Heard| heard.was_encrypted || heard.event["type"] == "m.room.message";
+        self.timeline()
+            .into_iter()
+            .filter(|heard| heard.room == room && heard.event["sender"] == sender && is_message(heard))
+            .collect()
+    }
+
+    pub fn times_heard(&self, room: &str, sender: &str, text: &str) -> usize {
+        self.heard(room, sender).iter().filter(|heard| heard.text().contains(text)).count()
+    }
+
+    pub async fn hears(&self, room: &str, sender: &str, text: &str) -> Heard {
+        let find = async || self.heard(room, sender).into_iter().find(|heard| heard.text().contains(text));
+        until(&format!("{sender} to say {text:?}"), find).await
+    }
+
+    pub fn room(&self, room: &str) -> Room {
+        self.client.get_room(&RoomId::parse(room).unwrap()).unwrap()
+    }
+}
+
+pub fn megolm() -> Value {
+    json!({ "algorithm": "m.megolm.v1.aes-sha2" })
+}
+
+pub fn mention(ghost: &str, text: &str) -> Value {
+    json!({ "msgtype": "m.text", "body": text, "m.mentions": { "user_ids": [ghost] } })
+}
+
+/// `content`, in the thread of `root`.
+pub fn in_thread(root: &str, mut content: Value) -> Value {
+    content["m.relates_to"] = json!({ "rel_type": "m.thread", "event_id": root, "is_falling_back": true, "m.in_reply_to": { "event_id": root } });
+    content
+}
+
+/// An edit that gives `original` the content `new`.
+pub fn edit(original: &str, new: Value) -> Value {
+    json!({
+        "msgtype": "m.text", "body": "* edited", "m.new_content": new,
+        "m.relates_to": { "rel_type": "m.replace", "event_id": original },
+    })
+}
+
+async fn sync(client: Client, timeline: Arc<Mutex<Vec<Heard>>>) {
+    let filter = serde_json::from_value(json!({ "room": { "timeline": { "limit": 200 } } })).unwrap();
+    let settings = SyncSettings::new()
+        .filter(matrix_sdk::ruma::api::client::sync::sync_events::v3::Filter::FilterDefinition(filter));
+    loop {
+        let Ok(synced) = client.sync_once(settings.clone()).await else {
+            tokio::time::sleep(Duration::from_millis(200)).await;
+            continue;
+        };
+        for (room, news) in synced.rooms.joined {
+            timeline.lock().unwrap().extend(news.timeline.events.iter().map(|event| Heard::new(room.as_str(), event)));
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! An HTTP proxy that records every request, and shows the faults that a real server cannot be made to.
+
+use std::sync::{Arc, LazyLock, Mutex};
+
+use axum::{
+    Router,
+    body::{Body, to_bytes},
+    extract::{Request, State},
+    http::{HeaderMap, Method, StatusCode, header},
+    response::{IntoResponse, Response},
+    serve::ListenerExt,
+};
+use bytes::Bytes;
+use serde_json::Value;
+use tokio::{net::TcpListener, runtime::Runtime};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{http, process::free_port, until};
+
+#[derive(Clone)]
+pub enum Fault {
+    /// Answer this, and do not pass the request on.
+    Answer(u16, String),
+    /// Pass the request on only once the rule is lifted.
+    Hold,
+    /// Pass the request on, and answer 502 whatever came back.
+    LoseResponse,
+}
+
+impl Fault {
+    /// Acknowledge the request, and drop it.
+    pub fn swallow() -> Self {
+        Self::Answer(200, r#"{"event_id": "$swallowed"}"#.into())
+    }
+
+    pub fn outage() -> Self {
+        Self::Answer(503, "down".into())
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub method: Method,
+    pub uri: String,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Seen {
+    pub fn json(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap()
+    }
+
+    /// Whether each word of `pattern` is in the method, the address or the body.
+    fn matches(&self, pattern: &str) -> bool {
+        let whole = format!("{} {} {}", self.method, self.uri, String::from_utf8_lossy(&self.body));
+        pattern.split_whitespace().all(|word| whole.contains(word))
+    }
+}
+
+struct Active {
+    pattern: String,
+    fault: Fault,
+    lifted: CancellationToken,
+    caught: Mutex<Vec<Seen>>,
+}
+
+/// A fault, which lasts until this is dropped.
+#[must_use]
+pub struct Rule(Arc<Active>);
+
+impl Rule {
+    /// Waits for the rule to catch a request, and returns all that it has caught.
+    pub async fn caught(&self) -> Vec<Seen> {
+        let caught = async || Some(self.0.caught.lock().unwrap().clone()).filter(|caught| !caught.is_empty());
+        until(&format!("a request like {:?}", self.0.pattern), caught).await
+    }
+}
+
+impl Drop for Rule {
+    fn drop(&mut self) {
+        self.0.lifted.cancel();
+    }
+}
+
+struct Shared {
+    upstream: String,
+    http: reqwest::Client,
+    rules: Mutex<Vec<Arc<Active>>>,
+    seen: Mutex<Vec<Seen>>,
+}
+
+pub struct Proxy {
+    pub url: String,
+    shared: Arc<Shared>,
+    _server: AbortOnDropHandle<()>,
+}
+
+impl Proxy {
+    pub async fn to(upstream: &str) -> Self {
+        Self::on_port(free_port(), upstream).await
+    }
+
+    pub async fn on_port(port: u16, upstream: &str) -> Self {
+        // Its own, so that a test may block on a command that talks through the proxy.
+        static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+        let listener = RUNTIME.spawn(TcpListener::bind(("127.0.0.1", port))).await.unwrap().unwrap();
+        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let (rules, seen) = Default::default();
+        let shared = Arc::new(Shared { upstream: upstream.into(), http: http(), rules, seen });
+        let router = Router::new().fallback(relay).with_state(shared.clone());
+        let server = RUNTIME.spawn(async { axum::serve(listener, router).await.unwrap() });
+        Self { url: format!("http://127.0.0.1:{port}"), shared, _server: AbortOnDropHandle::new(server) }
+    }
+
+    pub fn inject(&self, pattern: &str, fault: Fault) -> Rule {
+        let (lifted, caught) = Default::default();
+        let active = Arc::new(Active { pattern: pattern.into(), fault, lifted, caught });
+        self.shared.rules.lock().unwrap().push(active.clone());
+        Rule(active)
+    }
+
+    /// The requests so far that match `pattern`.
+    pub fn seen(&self, pattern: &str) -> Vec<Seen> {
+        self.shared.seen.lock().unwrap().iter().filter(|seen| seen.matches(pattern)).cloned().collect()
+    }
+
+    pub async fn sees(&self, pattern: &str) -> Seen {
+        until(&format!("a request like {pattern:?}"), async || self.seen(pattern).pop()).await
+    }
+
+    pub fn forget(&self) {
+        self.shared.seen.lock().unwrap().clear();
+    }
+
+    /// Passes on requests that a rule kept back.
+    pub async fn deliver(&self, requests: &[Seen]) {
+        for request in requests {
+            assert!(self.shared.forward(request).await.status().is_success());
+        }
+    }
+}
+
+impl Shared {
+    async fn forward(&self, seen: &Seen) -> Response {
+        let request = self.http.request(seen.method.clone(), format!("{}{}", self.upstream, seen.uri));
+        match request.headers(seen.headers.clone()).body(seen.body.clone()).send().await {
+            Ok(response) => axum::http::Response::from(response).map(Body::new),
+            Err(_) => StatusCode::BAD_GATEWAY.into_response(),
+        }
+    }
+}
+
+async fn relay(State(shared): State<Arc<Shared>>, request: Request) -> Response {
+    let (mut head, body) = request.into_parts();
+    head.headers.remove(header::CONTENT_LENGTH);
+    head.headers.remove(header::TRANSFER_ENCODING);
+    let Ok(body) = to_bytes(body, usize::MAX).await else { return StatusCode::BAD_REQUEST.into_response() };
+    let seen = Seen { method: head.method, uri: head.uri.to_string(), headers: head.headers, body };
+    shared.seen.lock().unwrap().push(seen.clone());
+    let applies = |rule: &&Arc<Active>| !rule.lifted.is_cancelled() && seen.matches(&rule.pattern);
+    let Some(rule) = shared.rules.lock().unwrap().iter().find(applies).cloned() else {
+        return shared.forward(&seen).await;
+    };
+    if let Fault::LoseResponse = rule.fault {
+        shared.forward(&seen).await;
+    }
+    rule.caught.lock().unwrap().push(seen.clone());
+    match &rule.fault {
+        Fault::Answer(status, body) => (StatusCode::from_u16(*status).unwrap(), body.clone()).into_response(),
+        Fault::LoseResponse => StatusCode::BAD_GATEWAY.into_response(),
+        Fault::Hold => {
+            rule.lifted.cancelled().await;
+            shared.forward(&seen).await
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! A ghost's one device, and its store.
+
+use std::fs;
+
+use matrix_sdk::ruma::events::room::member::MembershipState;
+use reqwest::Method;
+use serde_json::json;
+use sotto_tests::{answers, eventually, installation::files_holding, pause, proxy::Fault, world::World};
+
+#[tokio::test]
+async fn a_device_is_published_before_the_join_and_outlives_a_crash_at_any_step() {
+    let mut w = World::stopped(&[]).await;
+    w.add_agent("a", "", &[]);
+    let lost = w.homeserver.inject("PUT /devices/", Fault::LoseResponse);
+    w.sotto.appservice.start();
+    w.sotto.sidecar.start();
+    let first_device = lost.caught().await[0].uri.clone();
+    let owner = w.person("owner").await;
+    let room = owner.room_with(&[], true).await;
+    owner.invite(&room, &w.ghost).await;
+    w.sotto.appservice.logs("waiting for the ghost's keys").await;
+    w.sotto.sidecar.kill();
+    let unacknowledged = w.homeserver.inject("/keys/upload", Fault::LoseResponse);
+    drop(lost);
+    w.sotto.sidecar.start();
+    unacknowledged.caught().await;
+    w.sotto.kill();
+    assert!(w.homeserver.seen("/join/").is_empty());
+    drop(unacknowledged);
+
+    w.sotto.start().await;
+    owner.sees_member(&room, &w.ghost, MembershipState::Join).await;
+    w.answered(&owner, &room, "first").await;
+    let devices = owner.devices_of(&w.ghost).await;
+    let ids: Vec<_> = devices.as_object().unwrap().keys().collect();
+    assert!(ids.len() == 1 && first_device.contains(ids[0]));
+    w.sotto.restart().await;
+    w.answered(&owner, &room, "second").await;
+    assert_eq!(owner.devices_of(&w.ghost).await, devices);
+    assert!(w.homeserver.seen("/login").is_empty());
+}
+
+#[tokio::test]
+async fn a_lost_store_is_a_refusal_whose_remedy_works_and_never_new_keys() {
+    let mut w = World::start().await;
+    let (owner, room) = w.room().await;
+    let devices = owner.devices_of(&w.ghost).await;
+    w.sotto.sidecar.kill();
+    fs::remove_dir_all(w.sotto.dir.join("crypto/store")).unwrap();
+    w.sotto.sidecar.start();
+    w.sotto.sidecar.logs(&format!("sotto-crypto reset {} --discard-keys", w.ghost)).await;
+    assert!(!answers(&format!("{}/readyz", w.sotto.url)).await);
+    assert_eq!(owner.devices_of(&w.ghost).await, devices);
+
+    w.sotto.sidecar.kill();
+    w.sotto.run("sotto-crypto", &["reset", &w.ghost, "--discard-keys"]);
+    w.sotto.start().await;
+    owner.client.encryption().request_user_identity(w.ghost.as_str().try_into().unwrap()).await.unwrap();
+    w.answered(&owner, &room, "anew").await;
+}
+
+#[tokio::test]
+async fn a_second_process_or_a_wrong_store_key_is_refused_and_loses_nothing() {
+    let mut w = World::start().await;
+    let (owner, room) = w.room().await;
+    w.answered(&owner, &room, "before").await;
+    assert!(w.sotto.refused("sotto-crypto", &["serve"]).contains("another sotto-crypto is already using"));
+    assert!(w.sotto.refused("sotto", &["serve"]).contains("another sotto is already using"));
+
+    w.sotto.sidecar.kill();
+    let key_file = w.sotto.dir.join("crypto/store.key");
+    let key = fs::read_to_string(&key_file).unwrap();
+    for (wrong, message) in [("0".repeat(64), "does not open this key store"), ("short".into(), "is damaged")] {
+        fs::write(&key_file, wrong).unwrap();
+        assert!(w.sotto.refused("sotto-crypto", &["serve"]).contains(message));
+    }
+    fs::remove_file(&key_file).unwrap();
+    assert!(w.sotto.refused("sotto-crypto", &["serve"]).contains("is missing"));
+    fs::write(&key_file, format!("{key}\r\n")).unwrap();
+    w.sotto.start().await;
+    w.answered(&owner, &room, "after").await;
+
+    for stored in [&room, &owner.id, &owner.device] {
+        assert!(files_holding(&w.sotto.dir.join("crypto"), stored).is_empty(), "{stored} is stored in the clear");
+    }
+}
+
+#[tokio::test]
+async fn an_idle_ghost_and_small_talk_ask_nothing_of_the_homeserver_and_an_answer_three_things() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    w.answered(&owner, &room, "warm").await;
+    pause(1).await;
+    w.homeserver.forget();
+    let small_talk = owner.say(&room, "nice weather").await;
+    w.sotto.row_reaches(crate::ENVELOPES, &small_talk, "state = 'derived'").await;
+    pause(2).await;
+    let made = || Vec::from_iter(w.homeserver.seen("user_id=").into_iter().map(|request| request.uri));
+    assert_eq!(made(), [""; 0]);
+
+    w.answered(&owner, &room, "cheap").await;
+    let made = Vec::from_iter(made().into_iter().filter(|uri| !uri.contains("/typing/")));
+    assert!(made.len() == 3 && made[0].contains("timeout=0") && made[1].contains("/members"), "{made:?}");
+}
+
+#[tokio::test]
+async fn one_time_keys_are_refilled_and_a_fallback_key_covers_the_gap() {
+    let mut w = World::start().await;
+    let owner = w.person("owner").await;
+    let device = owner.devices_of(&w.ghost).await.as_object().unwrap().keys().next().unwrap().clone();
+    let wanted = json!({ "one_time_keys": { &w.ghost: { &device: "signed_curve25519" } } });
+    let ghost = w.ghost.clone();
+    let claims_fallback = async || {
+        let claimed = owner.call(Method::POST, "keys/claim", wanted.clone()).await;
+        claimed["one_time_keys"][&ghost][&device].as_object().unwrap().values().all(|key| key["fallback"] == true)
+    };
+    for _ in 0..50 {
+        assert!(!claims_fallback().await);
+    }
+    assert!(claims_fallback().await);
+    w.sotto.set("idle_sync_interval", "1s");
+    w.sotto.restart().await;
+    eventually("a refill", async || !claims_fallback().await).await;
+}

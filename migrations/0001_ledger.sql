@@ -1,5 +1,5 @@
 -- The ledger, in the SQL that SQLite and PostgreSQL share. Times are milliseconds since the Unix epoch.
--- Only bridge_delegations.prompt and bridge_outbox.content ever hold message content.
+-- Only the columns named prompt, content and file ever hold message content.
 --
 -- A table with lease columns is a work queue. A row is claimed once due_at has passed, and every
 -- later write by its worker must name the same lease_owner and lease_generation.
@@ -14,7 +14,9 @@ INSERT INTO bridge_ledger VALUES (1, 0, 0);
 
 CREATE TABLE bridge_ghosts (
     ghost_mxid TEXT NOT NULL PRIMARY KEY,
-    device_id TEXT
+    device_id TEXT,
+    -- A hash of the name and avatar that were last set.
+    profile TEXT
 );
 
 CREATE TABLE bridge_rooms (
@@ -25,7 +27,8 @@ CREATE TABLE bridge_rooms (
     catch_up_cursor TEXT,
     episode_began_at BIGINT,
     episode_last_at BIGINT,
-    refused_at BIGINT
+    refused_at BIGINT,
+    welcomed_at BIGINT
 );
 
 CREATE TABLE bridge_memberships (
@@ -35,6 +38,11 @@ CREATE TABLE bridge_memberships (
     state TEXT NOT NULL CHECK (state IN ('invited', 'declining', 'joined')),
     inviter_mxid TEXT,
     changed_at BIGINT NOT NULL,
+    -- Set once what was said between the invite and the join has been read.
+    settled_at BIGINT,
+    -- The inviter of a direct chat, and since when it has had a third member.
+    direct_with TEXT,
+    crowded_at BIGINT,
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
     lease_owner BIGINT,
@@ -60,9 +68,11 @@ CREATE TABLE bridge_events (
     sender_mxid TEXT NOT NULL,
     fingerprint TEXT NOT NULL,
     thread_root TEXT,
+    replaces TEXT,
     retained_from BIGINT NOT NULL
 );
 CREATE INDEX bridge_events_age ON bridge_events (retained_from);
+CREATE INDEX bridge_events_thread ON bridge_events (thread_root, id) WHERE thread_root IS NOT NULL;
 
 CREATE TABLE bridge_encrypted_intake (
     matrix_event_id TEXT NOT NULL PRIMARY KEY REFERENCES bridge_events (matrix_event_id) ON DELETE CASCADE,
@@ -120,7 +130,16 @@ CREATE TABLE bridge_delegations (
     terminal_reason TEXT,
     origin_server_ts BIGINT NOT NULL,
     received_at BIGINT NOT NULL,
+    -- Moved forward by the time spent waiting for input, which does not count against the task.
     called_at BIGINT,
+    -- Each question ends a turn. A turn has at most one placeholder.
+    turn BIGINT NOT NULL DEFAULT 0,
+    turn_began_at BIGINT NOT NULL,
+    asked_at BIGINT,
+    -- The agent's own name for its latest question.
+    question_id TEXT,
+    -- How many mention-free messages in a row led up to this one.
+    follow_ups BIGINT NOT NULL,
     ended_at BIGINT,
     -- NULL while the job waits for its conversation or for its reply to be sent.
     due_at BIGINT,
@@ -137,6 +156,36 @@ CREATE TABLE bridge_delegations (
 CREATE INDEX bridge_delegations_due ON bridge_delegations (due_at, id) WHERE due_at IS NOT NULL;
 CREATE INDEX bridge_delegations_live ON bridge_delegations (room_id) WHERE ended_at IS NULL;
 CREATE INDEX bridge_delegations_turn ON bridge_delegations (conversation, id) WHERE ended_at IS NULL;
+CREATE INDEX bridge_delegations_latest ON bridge_delegations (conversation, id);
+
+-- What is to be told to a job's agent, under the job's lease and at most once.
+CREATE TABLE bridge_delegation_controls (
+    id INTEGER PRIMARY KEY,
+    job_id BIGINT NOT NULL REFERENCES bridge_delegations ON DELETE CASCADE,
+    matrix_event_id TEXT NOT NULL,
+    kind TEXT NOT NULL CHECK (kind IN ('cancel', 'continue')),
+    state TEXT NOT NULL CHECK (state IN ('pending', 'a2a_prepared', 'done', 'ambiguous', 'dropped')),
+    arrived_as TEXT NOT NULL CHECK (arrived_as IN ('clear', 'encrypted')),
+    prompt TEXT,
+    received_at BIGINT NOT NULL,
+    UNIQUE (job_id, matrix_event_id),
+    CHECK ((prompt IS NOT NULL) = (kind = 'continue' AND state IN ('pending', 'a2a_prepared')))
+);
+CREATE INDEX bridge_delegation_controls_event ON bridge_delegation_controls (matrix_event_id);
+
+-- A cancel by someone other than the asker, until their power level has been read.
+CREATE TABLE bridge_cancel_requests (
+    id INTEGER PRIMARY KEY,
+    matrix_event_id TEXT NOT NULL REFERENCES bridge_events (matrix_event_id) ON DELETE CASCADE,
+    room_id TEXT NOT NULL,
+    sender_mxid TEXT NOT NULL,
+    target_event_id TEXT NOT NULL,
+    due_at BIGINT,
+    failures BIGINT NOT NULL DEFAULT 0,
+    lease_owner BIGINT,
+    lease_generation BIGINT NOT NULL DEFAULT 0,
+    UNIQUE (room_id, sender_mxid, target_event_id)
+);
 
 CREATE TABLE bridge_conversations (
     conversation TEXT NOT NULL PRIMARY KEY,
@@ -158,21 +207,32 @@ CREATE TABLE bridge_outbox (
     job_id BIGINT REFERENCES bridge_delegations ON DELETE CASCADE,
     room_id TEXT NOT NULL,
     ghost_mxid TEXT NOT NULL,
-    kind TEXT NOT NULL CHECK (kind IN ('outcome', 'notice', 'refusal')),
+    turn BIGINT NOT NULL,
+    kind TEXT NOT NULL CHECK (kind IN (
+        'status', 'progress', 'question', 'remark', 'outcome', 'sequel',
+        'pin', 'unpin', 'arm', 'disarm', 'welcome', 'notice', 'refusal'
+    )),
     content TEXT,
+    -- Base64.
+    file TEXT,
     triggered_at BIGINT NOT NULL,
     created_at BIGINT NOT NULL,
     first_attempt_at BIGINT,
     pinned_device_id TEXT,
     event_id TEXT,
+    -- The homeserver's name for an armed delayed event, until it is disarmed.
+    delay_id TEXT,
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
-    CHECK ((content IS NULL) = (due_at IS NULL))
+    CHECK ((content IS NULL) = (due_at IS NULL)),
+    CHECK (content IS NOT NULL OR file IS NULL)
 );
 CREATE INDEX bridge_outbox_due ON bridge_outbox (due_at, id) WHERE due_at IS NOT NULL;
 CREATE INDEX bridge_outbox_job ON bridge_outbox (job_id, id);
+CREATE INDEX bridge_outbox_welcome ON bridge_outbox (room_id) WHERE kind = 'welcome' AND due_at IS NOT NULL;
+CREATE INDEX bridge_outbox_armed ON bridge_outbox (id) WHERE delay_id IS NOT NULL;
 
 CREATE TABLE bridge_rate_limits (
     bucket TEXT NOT NULL PRIMARY KEY,

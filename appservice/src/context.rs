@@ -3,7 +3,7 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use sotto_common::{backoff::Backoff, homeserver::Transport};
-use tokio::sync::watch;
+use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -29,6 +29,8 @@ pub struct Context {
     pub sidecar: Option<Sidecar>,
     pub a2a: A2a,
     pub metrics: Metrics,
+    /// A room's pins are one list, which is read and written whole.
+    pub pinning: Mutex<()>,
     pub agents: watch::Sender<Arc<Agents>>,
     /// The ghosts that are registered and, with a sidecar, have published their keys.
     pub ready_ghosts: watch::Sender<HashSet<UserId>>,
@@ -45,6 +47,7 @@ impl Context {
         let agents = watch::Sender::new(config.agents.clone());
         let rules = Rules {
             limits: config.limits.clone(),
+            conduct: config.conduct.clone(),
             namespace: config.shared.namespace.clone(),
             agents: agents.subscribe(),
             has_sidecar: config.sidecar.is_some(),
@@ -54,8 +57,9 @@ impl Context {
             ledger: Ledger::open(&config.ledger, rules).await?,
             homeserver: Homeserver::new(transport, config.appservice_id.clone()),
             sidecar: config.sidecar.as_deref().map(Sidecar::new).transpose()?,
-            a2a: A2a::new(config.request_timeout)?,
+            a2a: A2a::new(config.request_timeout, config.concurrency / 2)?,
             metrics: Metrics::new(),
+            pinning: Default::default(),
             agents,
             ready_ghosts: Default::default(),
             homeserver_is_up: Default::default(),
@@ -71,7 +75,7 @@ impl Context {
     }
 }
 
-/// Why work has to be tried again later.
+/// Why work was not done. Unless it is final, it is tried again.
 #[derive(Debug, thiserror::Error)]
 pub enum Setback {
     #[error(transparent)]
@@ -82,6 +86,8 @@ pub enum Setback {
     Sidecar(#[from] sidecar::Error),
     #[error("{0}")]
     Waiting(String),
+    #[error("{0}")]
+    Impossible(&'static str),
 }
 
 impl Setback {
@@ -94,6 +100,7 @@ impl Setback {
         match self {
             Self::Homeserver(error) => error.is_final(),
             Self::Sidecar(error) => error.is_final(),
+            Self::Impossible(_) => true,
             Self::Ledger(_) | Self::Waiting(_) => false,
         }
     }
@@ -102,7 +109,7 @@ impl Setback {
         let asked = match self {
             Self::Homeserver(error) => error.retry_after(),
             Self::Sidecar(error) => error.retry_after(),
-            Self::Ledger(_) | Self::Waiting(_) => None,
+            _ => None,
         };
         RETRY.delay(earlier_failures).max(asked.unwrap_or_default())
     }

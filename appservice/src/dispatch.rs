@@ -76,7 +76,7 @@ pub async fn run<W, F>(
 }
 
 /// Repeats a commit through a database outage, because what it records exists only in this worker's memory.
-pub async fn insist<F: Future<Output = ledger::Result<()>>>(commit: impl Fn() -> F) -> ledger::Result<()> {
+pub async fn insist<T, F: Future<Output = ledger::Result<T>>>(commit: impl Fn() -> F) -> ledger::Result<T> {
     for tries in 0..MAX_COMMIT_TRIES {
         match commit().await {
             Err(error @ ledger::Error::Storage(_)) => tracing::error!("{error}"),

@@ -12,20 +12,20 @@ pub use generated::*;
 /// The most events in one `Open` call.
 pub const MAX_EVENTS_PER_OPEN: usize = 128;
 
-/// The largest message either way: above a full batch of the largest events.
-pub const MAX_MESSAGE_BYTES: usize = 32 << 20;
+/// The largest message either way: above a full batch of the largest events, and the largest file.
+pub const MAX_MESSAGE_BYTES: usize = 48 << 20;
 
 /// The metadata of an `UNAVAILABLE` status that passes on the homeserver's `Retry-After`.
 pub const RETRY_AFTER_MS: &str = "retry-after-ms";
 
-impl fmt::Debug for Plaintext {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Plaintext").finish_non_exhaustive()
-    }
+macro_rules! blank_debug {
+    ($($message:ident),*) => {$(
+        impl fmt::Debug for $message {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($message)).finish_non_exhaustive()
+            }
+        }
+    )*};
 }
 
-impl fmt::Debug for SealRequest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("SealRequest").finish_non_exhaustive()
-    }
-}
+blank_debug!(Plaintext, SealRequest, Attachment, SealedAttachment);

@@ -6,16 +6,18 @@ use std::{
     time::Duration,
 };
 
-use reqwest::Client;
+use reqwest::{Client, Method};
 use serde::Deserialize;
 use sotto_common::body::{self, BodyError};
 use tokio::time::Instant;
 use url::Url;
 
+use super::{dialect::Dialect, link::Link};
 use crate::model::{UserId, agent::Agent};
 
 const MAX_CARD_BYTES: usize = 1 << 20;
-const MAX_VERSION_CHARS: usize = 128;
+const MAX_ICON_BYTES: usize = 1 << 20;
+const MAX_LABEL_CHARS: usize = 128;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 const FRESH_FOR: Duration = Duration::from_mins(5);
 
@@ -25,51 +27,110 @@ pub enum CardError {
     Unreachable(String),
     #[error("the agent's card is unusable: {0}")]
     Unusable(&'static str),
+    #[error("the agent's credentials are unusable: {0:#}")]
+    Credentials(anyhow::Error),
 }
 
-#[derive(Debug)]
 pub struct Card {
+    pub name: String,
     pub version: String,
-    pub endpoint: Url,
-    pub tenant: Option<String>,
+    pub(super) dialect: Dialect,
+    pub(super) streams: bool,
+    pub(super) endpoint: Url,
+    pub(super) tenant: Option<String>,
+    pub(super) link: Arc<Link>,
+    icon: Option<Url>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Wire {
+    name: String,
     version: String,
-    supported_interfaces: Vec<Interface>,
+    icon_url: Option<String>,
+    capabilities: Option<Capabilities>,
+    supported_interfaces: Option<Vec<Interface>>,
+    // Version 0.3 names its main interface at the top.
+    url: Option<String>,
+    preferred_transport: Option<String>,
+    additional_interfaces: Option<Vec<Interface>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Capabilities {
+    streaming: Option<bool>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Interface {
     url: String,
+    #[serde(alias = "transport")]
     protocol_binding: String,
-    protocol_version: String,
+    protocol_version: Option<String>,
     tenant: Option<String>,
 }
 
+impl Interface {
+    fn dialect(&self, unstated_version: &str) -> Option<Dialect> {
+        let is_rest = match self.protocol_binding.to_uppercase().as_str() {
+            "JSONRPC" => false,
+            "HTTP+JSON" => true,
+            _ => return None,
+        };
+        match self.protocol_version.as_deref().unwrap_or(unstated_version).split('.').next()? {
+            major @ ("0" | "1") => Some(Dialect { is_legacy: major == "0", is_rest }),
+            _ => None,
+        }
+    }
+}
+
 impl Card {
-    fn read(json: &[u8], configured: &Url) -> Result<Self, CardError> {
+    fn read(json: &[u8], configured: &Url, link: &Arc<Link>) -> Result<Self, CardError> {
         let wire: Wire = serde_json::from_slice(json).map_err(|_| CardError::Unusable("it is not a card in JSON"))?;
-        let is_spoken = |i: &Interface| i.protocol_binding == "JSONRPC" && i.protocol_version.starts_with('1');
-        let interface = wire.supported_interfaces.into_iter().find(is_spoken);
-        let interface = interface.ok_or(CardError::Unusable("it offers no A2A 1.0 interface over JSON-RPC"))?;
+        let protocol_binding = wire.preferred_transport.unwrap_or("JSONRPC".into());
+        let main = wire.url.map(|url| Interface { url, protocol_binding, ..Default::default() });
+        let current =
+            wire.supported_interfaces.into_iter().flatten().map(|interface| (interface.dialect("1.0"), interface));
+        let legacy = main.into_iter().chain(wire.additional_interfaces.into_iter().flatten());
+        let offered = current.chain(legacy.map(|interface| (interface.dialect("0.3"), interface)));
+        let spoken = offered
+            .filter_map(|(dialect, interface)| Some((dialect?, Url::parse(&interface.url).ok(), interface.tenant)));
+        // The one at the configured path if there is one, and otherwise the agent's first choice.
+        let is_elsewhere = |url: &Url| url.path().trim_end_matches('/') != configured.path().trim_end_matches('/');
+        let chosen = spoken.min_by_key(|(_, url, _)| url.as_ref().is_none_or(is_elsewhere));
+        let (dialect, advertised, tenant) =
+            chosen.ok_or(CardError::Unusable("it offers neither A2A 1.0 nor 0.3, over JSON-RPC or HTTP+JSON"))?;
+
         // Only a bare origin is completed by the card, and only with a path at that same origin.
-        let is_bare = configured.path() == "/" && configured.query().is_none();
         let mut endpoint = configured.clone();
-        if let Some(own) = Url::parse(&interface.url).ok().filter(|url| is_bare && url.origin() == configured.origin())
-        {
+        if let Some(own) = advertised.filter(|url| configured.path() == "/" && link.is_own(url)) {
             endpoint.set_path(own.path());
         }
-        let version = wire.version.chars().filter(|c| !c.is_control()).take(MAX_VERSION_CHARS).collect();
-        Ok(Self { version, endpoint, tenant: interface.tenant.filter(|tenant| !tenant.is_empty()) })
+        let label = |text: &str| text.chars().filter(|c| !c.is_control()).take(MAX_LABEL_CHARS).collect();
+        Ok(Self {
+            name: label(wire.name.trim()),
+            version: label(&wire.version),
+            streams: wire.capabilities.and_then(|capabilities| capabilities.streaming).unwrap_or_default(),
+            tenant: tenant.filter(|tenant| !tenant.is_empty()),
+            // A card must not be able to point Sotto at other hosts.
+            icon: wire.icon_url.and_then(|icon| configured.join(&icon).ok()).filter(|icon| link.is_own(icon)),
+            link: link.clone(),
+            dialect,
+            endpoint,
+        })
+    }
+
+    pub async fn icon(&self) -> Option<Vec<u8>> {
+        let response = self.link.request(Method::GET, self.icon.clone()?).timeout(FETCH_TIMEOUT).send().await.ok()?;
+        body::read_capped(response.error_for_status().ok()?, MAX_ICON_BYTES).await.ok().map(Into::into)
     }
 }
 
 struct Cached {
-    target: String,
+    /// A reload makes a new one, which may have other credentials.
+    agent: Arc<Agent>,
     fetched_at: Instant,
     card: Arc<Card>,
 }
@@ -79,24 +140,28 @@ struct Cached {
 pub struct Cache(Mutex<HashMap<UserId, Cached>>);
 
 impl Cache {
-    pub async fn get(&self, http: &Client, agent: &Agent) -> Result<Arc<Card>, CardError> {
-        let (cards, target) = (|| self.0.lock().unwrap_or_else(PoisonError::into_inner), agent.fingerprint());
+    pub async fn get(&self, http: &Client, agent: &Arc<Agent>) -> Result<Arc<Card>, CardError> {
+        let cards = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(cached) = cards().get(&agent.ghost)
-            && cached.target == target
+            && Arc::ptr_eq(&cached.agent, agent)
             && cached.fetched_at.elapsed() < FRESH_FOR
         {
             return Ok(cached.card.clone());
         }
         let card = Arc::new(fetch(http, agent).await?);
-        cards().insert(agent.ghost.clone(), Cached { target, fetched_at: Instant::now(), card: card.clone() });
+        cards().insert(
+            agent.ghost.clone(),
+            Cached { agent: agent.clone(), fetched_at: Instant::now(), card: card.clone() },
+        );
         Ok(card)
     }
 }
 
 async fn fetch(http: &Client, agent: &Agent) -> Result<Card, CardError> {
+    let link = Arc::new(Link::new(http, agent).map_err(CardError::Credentials)?);
     let mut unusable = CardError::Unusable("none was found; give its address with `card` (`--card`)");
     for url in places(agent) {
-        let response = http.get(url).timeout(FETCH_TIMEOUT).send().await;
+        let response = link.request(Method::GET, url).timeout(FETCH_TIMEOUT).send().await;
         let response = response.map_err(|error| CardError::Unreachable(body::describe(error)))?;
         match response.status().as_u16() {
             200..300 => {}
@@ -104,12 +169,13 @@ async fn fetch(http: &Client, agent: &Agent) -> Result<Card, CardError> {
             status @ (429 | 500..) => return Err(CardError::Unreachable(format!("HTTP {status}"))),
             _ => continue,
         }
-        unusable = match body::read_capped(response, MAX_CARD_BYTES).await.map(|json| Card::read(&json, &agent.url)) {
-            Ok(Ok(card)) => return Ok(card),
-            Ok(Err(error)) => error,
-            Err(BodyError::TooLarge(_)) => CardError::Unusable("it is over 1 MiB"),
-            Err(error @ BodyError::CutOff) => return Err(CardError::Unreachable(error.to_string())),
-        };
+        unusable =
+            match body::read_capped(response, MAX_CARD_BYTES).await.map(|json| Card::read(&json, &agent.url, &link)) {
+                Ok(Ok(card)) => return Ok(card),
+                Ok(Err(error)) => error,
+                Err(BodyError::TooLarge(_)) => CardError::Unusable("it is over 1 MiB"),
+                Err(error @ BodyError::CutOff) => return Err(CardError::Unreachable(error.to_string())),
+            };
     }
     Err(unusable)
 }

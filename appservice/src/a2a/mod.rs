@@ -2,26 +2,31 @@
 
 mod card;
 mod dialect;
+mod link;
 mod wire;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 pub use card::{Card, CardError};
 pub use dialect::Ask;
 use dialect::Call;
-use reqwest::{Client, StatusCode};
-use sotto_common::{
-    body::{self, BodyError},
-    homeserver::http_client,
+use futures_util::{StreamExt, stream::BoxStream};
+use http_body_util::{LengthLimitError, Limited};
+use reqwest::{Client, Response, header::CONTENT_TYPE};
+use sotto_common::body::{self, BodyError};
+use sse_stream::SseStream;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
 };
 
-use crate::model::{agent::Agent, answer::Task};
+use crate::model::{
+    agent::Agent,
+    answer::{Task, Update},
+};
 
-/// Above a 10 MiB file in base64, said twice.
+/// For a response or a whole stream. Above the largest file in base64.
 const MAX_RESPONSE_BYTES: usize = 32 << 20;
-/// Under the five seconds after which common servers close an idle connection. A call that met such
-/// a close could not be told from one that was received.
-const KEEP_IDLE_CONNECTIONS: Duration = Duration::from_secs(2);
 
 /// None of these quotes the agent.
 #[derive(Debug, thiserror::Error)]
@@ -40,56 +45,125 @@ pub enum Error {
     TooLarge,
 }
 
+/// The rest of a stream. It may end, or break, before its task does.
+pub struct Updates {
+    events: BoxStream<'static, Result<Update, Error>>,
+    _slot: OwnedSemaphorePermit,
+}
+
+impl Updates {
+    pub async fn next(&mut self) -> Option<Result<Update, Error>> {
+        self.events.next().await
+    }
+}
+
 pub struct A2a {
     http: Client,
     request_timeout: Duration,
     cards: card::Cache,
+    /// A stream holds a worker. Past this many, tasks are polled, so that long ones cannot block all others.
+    stream_slots: Arc<Semaphore>,
 }
 
 impl A2a {
-    pub fn new(request_timeout: Duration) -> anyhow::Result<Self> {
-        let http = http_client().pool_idle_timeout(KEEP_IDLE_CONNECTIONS).build()?;
-        Ok(Self { http, request_timeout, cards: Default::default() })
+    pub fn new(request_timeout: Duration, most_streams: usize) -> anyhow::Result<Self> {
+        let (http, stream_slots) = (link::client().build()?, Arc::new(Semaphore::new(most_streams)));
+        Ok(Self { http, request_timeout, cards: Default::default(), stream_slots })
     }
 
-    /// Asks the agent to return as soon as it has a task, so that its ID is learnt early.
-    pub async fn send(&self, card: &Card, ask: &Ask<'_>) -> Result<Task, Error> {
-        self.call(card, Call::Send(ask)).await
+    pub async fn card(&self, agent: &Arc<Agent>) -> Result<Arc<Card>, CardError> {
+        self.cards.get(&self.http, agent).await
+    }
+
+    /// Returns with the agent's first word, so that the task's ID is learnt as early as can be.
+    pub async fn send(&self, card: &Card, ask: &Ask<'_>) -> Result<(Task, Option<Updates>), Error> {
+        let Some(slot) = self.stream_slot(card) else { return Ok((self.call(card, Call::Send(ask)).await?, None)) };
+        let first_word = async {
+            let mut updates = self.stream(card, Call::Stream(ask), slot).await?;
+            let first = updates.next().await.ok_or_else(|| Error::Lost("the stream was empty".into()))?;
+            Ok((task_from(first?), Some(updates)))
+        };
+        self.in_time(first_word).await
+    }
+
+    /// `None` if the task has to be polled.
+    pub async fn subscribe(&self, card: &Card, task_id: &str) -> Option<Updates> {
+        self.in_time(self.stream(card, Call::Subscribe(task_id), self.stream_slot(card)?)).await.ok()
     }
 
     pub async fn task(&self, card: &Card, task_id: &str) -> Result<Task, Error> {
         self.call(card, Call::Get(task_id)).await
     }
 
-    pub async fn card(&self, agent: &Agent) -> Result<std::sync::Arc<Card>, CardError> {
-        self.cards.get(&self.http, agent).await
+    pub async fn cancel(&self, card: &Card, task_id: &str) -> Result<Task, Error> {
+        self.call(card, Call::Cancel(task_id)).await
+    }
+
+    fn stream_slot(&self, card: &Card) -> Option<OwnedSemaphorePermit> {
+        card.streams.then(|| self.stream_slots.clone().try_acquire_owned().ok()).flatten()
     }
 
     async fn call(&self, card: &Card, call: Call<'_>) -> Result<Task, Error> {
-        let response = call.request(&self.http, card).timeout(self.request_timeout).send().await.map_err(|error| {
-            if error.is_connect() {
-                Error::NeverLeft(body::describe(error))
-            } else {
-                Error::Lost(body::describe(error))
-            }
-        })?;
-        let status = response.status();
-        let body = body::read_capped(response, MAX_RESPONSE_BYTES).await.map_err(|error| match error {
-            BodyError::TooLarge(_) => Error::TooLarge,
-            BodyError::CutOff => Error::Lost(error.to_string()),
-        })?;
-        match wire::read(&body) {
-            Err(Error::Unreadable) | Ok(_) if !status.is_success() => Err(failure(status)),
-            read => read,
+        self.in_time(async { read(request(card, &call).await?, card, &call).await.map(task_from) }).await
+    }
+
+    async fn stream(&self, card: &Card, call: Call<'_>, slot: OwnedSemaphorePermit) -> Result<Updates, Error> {
+        let response = request(card, &call).await?;
+        let is_stream =
+            response.headers().get(CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"text/event-stream"));
+        if !is_stream || !response.status().is_success() {
+            let only = read(response, card, &call).await?;
+            return Ok(Updates { events: futures_util::stream::iter([Ok(only)]).boxed(), _slot: slot });
         }
+        let body = Limited::new(reqwest::Body::from(response), MAX_RESPONSE_BYTES);
+        let body = http_body_util::BodyExt::map_err(body, std::io::Error::other);
+        let events = SseStream::new(body).filter_map(async |event| match event {
+            Ok(event) => event.data.filter(|data| !data.is_empty()).map(|data| wire::read(data.as_bytes())),
+            Err(sse_stream::Error::Body(error)) if is_over_limit(&*error) => Some(Err(Error::TooLarge)),
+            Err(sse_stream::Error::Body(_)) => Some(Err(Error::Lost("the stream broke".into()))),
+            Err(_) => Some(Err(Error::Unreadable)),
+        });
+        Ok(Updates { events: events.boxed(), _slot: slot })
+    }
+
+    async fn in_time<T>(&self, call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+        timeout(self.request_timeout, call)
+            .await
+            .unwrap_or_else(|_| Err(Error::Lost("`request_timeout` has passed".into())))
     }
 }
 
-fn failure(status: StatusCode) -> Error {
-    // A proxy says this whether or not the agent behind it got the request.
-    if status.is_server_error() {
-        Error::Lost(format!("HTTP {status}"))
-    } else {
-        Error::Refused(status.as_u16().into())
+fn is_over_limit(error: &(dyn std::error::Error + 'static)) -> bool {
+    error
+        .downcast_ref::<std::io::Error>()
+        .and_then(|error| error.get_ref())
+        .is_some_and(|cause| cause.is::<LengthLimitError>())
+}
+
+fn task_from(update: Update) -> Task {
+    let mut task = Task::default();
+    task.apply(update);
+    task
+}
+
+async fn request(card: &Card, call: &Call<'_>) -> Result<Response, Error> {
+    call.request(card).send().await.map_err(|error| match error.is_connect() {
+        true => Error::NeverLeft(body::describe(error)),
+        false => Error::Lost(body::describe(error)),
+    })
+}
+
+async fn read(response: Response, card: &Card, call: &Call<'_>) -> Result<Update, Error> {
+    let status = response.status();
+    let body = body::read_capped(response, MAX_RESPONSE_BYTES).await.map_err(|error| match error {
+        BodyError::TooLarge(_) => Error::TooLarge,
+        BodyError::CutOff => Error::Lost(error.to_string()),
+    })?;
+    match wire::read(&body) {
+        _ if status == 404 && card.dialect.is_rest && call.task().is_some() => Err(Error::TaskNotFound),
+        // A proxy says this whether or not the agent behind it got the request.
+        Err(Error::Unreadable) | Ok(_) if status.is_server_error() => Err(Error::Lost(format!("HTTP {status}"))),
+        Err(Error::Unreadable) | Ok(_) if !status.is_success() => Err(Error::Refused(status.as_u16().into())),
+        read => read,
     }
 }

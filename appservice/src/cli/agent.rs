@@ -1,5 +1,7 @@
 //! `sotto agent`.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use sotto_common::{layout::Layout, settings::Name};
@@ -46,6 +48,9 @@ pub struct Add {
     /// Send prompts unencrypted to an http:// address that is not on this machine
     #[arg(long)]
     allow_plain_http: bool,
+    /// A file that holds the bearer token to send
+    #[arg(long, value_name = "FILE")]
+    bearer_token_file: Option<PathBuf>,
 }
 
 impl Action {
@@ -82,6 +87,10 @@ impl Add {
         }
         if !self.allow.is_empty() {
             agent["allow"] = value(Array::from_iter(&self.allow));
+        }
+        if let Some(file) = &self.bearer_token_file {
+            agent["bearer_token_file"] =
+                value(std::path::absolute(file)?.to_str().context("the file's path is not UTF-8")?);
         }
         if self.allow_plain_http {
             agent["allow_plain_http"] = value(true);

@@ -1,5 +1,6 @@
 //! `sotto.toml`.
 
+mod agent;
 pub mod edit;
 
 use std::{
@@ -13,16 +14,16 @@ use anyhow::Result;
 use secrecy::{ExposeSecret, SecretString};
 use sotto_common::{
     layout::Layout,
-    namespace::Namespace,
-    settings::{Name, Section, Setting, SettingsFile, SharedSettings},
+    settings::{Section, Setting, SettingsFile, SharedSettings},
 };
-use url::{Host, Url};
+use url::Url;
 
 use crate::{
     ledger::Location,
     model::{
-        agent::{Agent, Agents, Senders},
-        limits::{Limits, Rate},
+        agent::Agents,
+        file::{FilePolicy, LARGEST_FILE_CAP},
+        limits::{Conduct, Limits, Rate},
     },
 };
 
@@ -38,6 +39,8 @@ pub struct Config {
     pub ledger: Location,
     pub sidecar: Option<PathBuf>,
     pub limits: Limits,
+    pub conduct: Conduct,
+    pub files: FilePolicy,
     pub concurrency: usize,
     pub request_timeout: Duration,
     pub task_timeout: Duration,
@@ -56,7 +59,7 @@ impl Config {
         file.read(|top| {
             let (shared, hs_token) = (SharedSettings::read(top), top.required("hs_token"));
             let namespace = shared.as_ref().map(|shared| &shared.namespace);
-            let agents = top.tables("agents", |name, section| read_agent(name, section, namespace));
+            let agents = top.tables("agents", |name, section| agent::read(name, section, namespace, &layout.app()));
             Some(Self {
                 appservice_id: top.or("appservice_id", "sotto".into()),
                 listen: top.or("listen", DEFAULT_LISTEN),
@@ -67,6 +70,8 @@ impl Config {
                 },
                 sidecar: top.optional::<PathBuf>("sidecar").map(|socket| layout.app().join(socket)),
                 limits: read_limits(top),
+                conduct: read_conduct(top),
+                files: read_file_policy(top),
                 concurrency: top.or("concurrency", 64u32) as usize,
                 request_timeout: top.or("request_timeout", Duration::from_mins(5)),
                 task_timeout: top.or("task_timeout", Duration::from_mins(30)),
@@ -104,29 +109,23 @@ fn read_limits(top: &mut Section) -> Limits {
     limits
 }
 
-fn read_agent(Name(name): Name, section: &mut Section, namespace: Option<&Namespace>) -> Option<Agent> {
-    let (url, card_url) = (section.required::<Url>("url"), section.optional::<Url>("card"));
-    let allow = section.list("allow");
-    let allow_plain_http = section.or("allow_plain_http", false);
-    for (key, url) in [("url", &url), ("card", &card_url)] {
-        if url.as_ref().is_some_and(leaves_the_machine_in_the_clear) && !allow_plain_http {
-            let remedy = "use https://, or opt in with `allow_plain_http = true` (`--allow-plain-http`)";
-            section.reject(key, &format!("plain http:// would carry prompts off this machine unencrypted; {remedy}"));
-        }
+fn read_conduct(top: &mut Section) -> Conduct {
+    let default = Conduct::default();
+    Conduct {
+        input_wait: top.or("input_wait_timeout", default.input_wait),
+        notify_after: top.or("notify_after", default.notify_after),
+        pin_placeholders: top.or("pin_placeholders", default.pin_placeholders),
+        outage_notice_after: top.optional("outage_notice_after"),
     }
-    let namespace = namespace?;
-    let ghost = namespace.ghost(&name).parse().map_err(|_| section.reject("url", "the ghost's user ID is too long"));
-    let allow = allow.unwrap_or_else(|| vec![Senders::Server(namespace.server.clone())]);
-    Some(Agent { card_url, ..Agent::new(name, ghost.ok()?, url?, allow) })
 }
 
-fn leaves_the_machine_in_the_clear(url: &Url) -> bool {
-    let is_loopback = match url.host() {
-        Some(Host::Ipv4(address)) => address.is_loopback(),
-        Some(Host::Ipv6(address)) => address.is_loopback(),
-        host => host == Some(Host::Domain("localhost")),
-    };
-    url.scheme() == "http" && !is_loopback
+fn read_file_policy(top: &mut Section) -> FilePolicy {
+    let default = FilePolicy::default();
+    let max_bytes = top.optional::<u32>("max_file_bytes").map_or(default.max_bytes, |bytes| bytes as usize);
+    if max_bytes > LARGEST_FILE_CAP {
+        top.reject("max_file_bytes", &format!("it can be at most {LARGEST_FILE_CAP}"));
+    }
+    FilePolicy { max_bytes, types: top.list("file_types").unwrap_or(default.types) }
 }
 
 #[derive(Clone)]

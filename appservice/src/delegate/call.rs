@@ -2,131 +2,133 @@
 
 use std::sync::Arc;
 
-use super::Worker;
+use super::{Step, Stop, Worker};
 use crate::{
-    a2a::{self, Ask, CardError},
+    a2a::{self, Ask, Card, CardError},
     clock,
     context::{Context, Setback},
     dispatch::insist,
     ledger::Standing,
     model::{
         agent::Agent,
-        job::{Arrival, JobEnd},
+        job::{Arrival, JobEnd, Prompt},
     },
     sidecar::Audience,
 };
 
-/// About 25 seconds of backoff: enough for an agent to restart, short enough for a person to wait.
-const MAX_FAILED_CONNECTS: u32 = 8;
-
-/// What the checks before a call found.
-struct Cleared {
-    agent: Arc<Agent>,
-    /// The version of the room's settings, if the reply will be sealed.
-    sealed_under: Option<String>,
-}
-
 impl Worker {
-    pub(super) async fn call(&mut self) -> Result<(), Setback> {
+    pub(super) async fn call(&mut self) -> Step {
         let context = self.context.clone();
-        let Context { ledger, a2a, sidecar, .. } = &*context;
-        let Cleared { agent, sealed_under } = match self.check().await? {
-            Ok(cleared) => cleared,
-            Err(end) => return self.end(end).await,
-        };
-        let card = match a2a.card(&agent).await {
-            Ok(card) => card,
-            Err(error @ CardError::Unreachable(_)) => return self.unreachable(error).await,
-            Err(error @ CardError::Unusable(_)) => return self.fail(JobEnd::CardUnusable, error).await,
-        };
+        let Context { ledger, a2a, config, .. } = &*context;
+        let (mention, prompt) = (self.job.work.mention.clone(), self.job.work.prompt.clone());
+        let agent = context.agent(&mention.ghost_mxid);
+        mention.vet(agent.as_deref(), &config.limits, clock::now()).map_err(Stop::End)?;
+        let card = self.clear_to_send(&prompt, mention.arrived_as).await?;
         let context_id = self.context_id().await?;
-        let mention = self.job.work.mention.clone();
-        if let (Some(sidecar), Some(settings_version)) = (sidecar, &sealed_under) {
-            let (ghost, room, triggered_at) = (&mention.ghost_mxid, &mention.room_id, mention.received_at);
-            sidecar.prepare_room(Audience { ghost, room, triggered_at, settings_version });
-        }
+        let (texts, files) = self.gather(&prompt).await?;
+        let (message_id, sender) = (mention.a2a_message_id(&mention.matrix_event_id), &mention.sender_mxid);
+        let ask = Ask { message_id, context_id: context_id.as_deref(), task_id: None, sender, texts, files };
 
-        let called_at = clock::now();
-        ledger.prepare_call(&mut self.job, &card.version, called_at).await?;
-        let ask = Ask {
-            message_id: mention.a2a_message_id(),
-            context_id: context_id.as_deref(),
-            sender: &mention.sender_mxid,
-            text: &self.job.work.prompt.text,
-        };
-        let task = match a2a.send(&card, &ask).await {
-            Ok(task) => task,
-            Err(error) => return self.call_failed(error).await,
-        };
-        match (self.outcome(&task), &task.ids.task) {
-            (Some(outcome), _) => self.conclude(&outcome, &task.ids).await,
-            (None, Some(task_id)) => {
-                insist(|| ledger.task_accepted(&self.job, &task.ids, clock::now())).await?;
-                self.follow(task_id, called_at).await
+        ledger.prepare_call(&mut self.job, &card.version, clock::now()).await?;
+        let (mut task, mut updates) = match a2a.send(&card, &ask).await {
+            Ok(response) => response,
+            Err(error @ a2a::Error::NeverLeft(_)) => {
+                insist(|| ledger.never_left(&self.job, clock::now())).await?;
+                return Err(Stop::Unreachable(error.to_string()));
             }
-            (None, None) => self.fail(JobEnd::ResponseUnreadable, "the agent's task has no usable ID").await,
+            Err(error) => return Err(failed(error)),
+        };
+        drop(ask);
+        loop {
+            if let Some(outcome) = self.outcome(&task) {
+                return Ok(self.conclude(&outcome, &task.ids).await?);
+            }
+            if task.ids.task.is_some() {
+                self.job.work = insist(|| ledger.task_accepted(&self.job, &task.ids, clock::now())).await?;
+                return self.follow(Some((task, updates))).await;
+            }
+            // A stream may open with something that names no task.
+            let next = tokio::time::timeout(config.request_timeout, async { updates.as_mut()?.next().await });
+            task.apply(next.await.ok().flatten().unwrap_or(Err(a2a::Error::Unreadable)).map_err(failed)?);
         }
     }
 
-    async fn check(&self) -> Result<Result<Cleared, JobEnd>, Setback> {
-        let (Context { ledger, homeserver, config, .. }, job) = (&*self.context, &self.job.work);
-        let (room, ghost) = (&job.mention.room_id, &job.mention.ghost_mxid);
-        let Some(agent) = self.context.agent(ghost) else { return Ok(Err(JobEnd::AgentRemoved)) };
-        if let Err(end) = job.mention.vet(Some(&agent), &config.limits, clock::now()) {
-            return Ok(Err(end));
+    /// The checks before any words go to the agent. It also starts the reads that the reply's seal will need.
+    pub(super) async fn clear_to_send(&self, prompt: &Prompt, arrived_as: Arrival) -> Step<Arc<Card>> {
+        let (Context { ledger, homeserver, sidecar, .. }, mention) = (&*self.context, &self.job.work.mention);
+        let (room_id, ghost) = (&mention.room_id, &mention.ghost_mxid);
+        let agent = self.target().map_err(Stop::End)?;
+        if !agent.allows(&mention.sender_mxid) {
+            return Err(Stop::End(JobEnd::SenderNotAllowed));
         }
-        if agent.fingerprint() != job.target_fingerprint {
-            return Ok(Err(JobEnd::TargetChanged));
-        }
-        let sealed_under = match ledger.standing(room, ghost).await? {
+        let sealed_under = match ledger.standing(room_id, ghost).await? {
             Some((Standing::Joined, sealed_under)) => sealed_under,
-            Some((Standing::Invited, _)) => return Err(Setback::waiting_for("the ghost to join")),
-            _ => return Ok(Err(JobEnd::GhostNotInRoom)),
+            Some((Standing::Invited, _)) => return Err(Setback::waiting_for("the ghost to join").into()),
+            _ => return Err(Stop::End(JobEnd::GhostNotInRoom)),
         };
+        let card = self.card(&agent).await?;
+        let room = homeserver.room(room_id, ghost);
         // Anyone who can write to the homeserver can forge a clear event, so it counts only in a clear room.
-        if job.mention.arrived_as == Arrival::Clear {
-            match homeserver.room(room, ghost).is_encrypted().await {
-                Ok(false) if sealed_under.is_none() => {}
-                Err(error) if error.is_final() => return Ok(Err(JobEnd::GhostNotInRoom)),
-                is_encrypted => {
-                    is_encrypted?;
-                    ledger.remember_encrypted(room, clock::now()).await?;
-                    return Ok(Err(JobEnd::ClearInEncryptedRoom));
-                }
+        if arrived_as == Arrival::Clear
+            && (sealed_under.is_some() || room.is_encrypted().await.map_err(unreadable_room)?)
+        {
+            ledger.remember_encrypted(room_id, clock::now()).await?;
+            return Err(Stop::End(JobEnd::ClearInEncryptedRoom));
+        }
+        // A third member's arrival may never have been pushed, and then these words could be for them.
+        if prompt.is_direct {
+            let read_at = clock::now();
+            let members = room.members().await.map_err(unreadable_room)?.len();
+            if members > 2 {
+                ledger.count_members(room_id, members, read_at).await?;
+                return Err(Stop::End(JobEnd::NotDirect));
             }
         }
-        Ok(Ok(Cleared { agent, sealed_under }))
+        if let (Some(sidecar), Some(settings_version)) = (sidecar, &sealed_under) {
+            sidecar.prepare_room(Audience {
+                ghost,
+                room: room_id,
+                triggered_at: self.job.work.turn_began_at,
+                settings_version,
+            });
+        }
+        Ok(card)
+    }
+
+    /// The job's agent, as it was when the job was admitted.
+    pub(super) fn target(&self) -> Result<Arc<Agent>, JobEnd> {
+        let agent = self.context.agent(&self.job.work.mention.ghost_mxid).ok_or(JobEnd::AgentRemoved)?;
+        if agent.fingerprint() == self.job.work.target_fingerprint { Ok(agent) } else { Err(JobEnd::TargetChanged) }
+    }
+
+    async fn card(&self, agent: &Arc<Agent>) -> Step<Arc<Card>> {
+        self.context.a2a.card(agent).await.map_err(|error| match error {
+            CardError::Unreachable(_) => Stop::Unreachable(error.to_string()),
+            CardError::Unusable(_) | CardError::Credentials(_) => Stop::fail(JobEnd::CardUnusable, error),
+        })
     }
 
     /// The conversation's context, unless it could tell the asker of things said before they joined.
-    async fn context_id(&self) -> Result<Option<String>, Setback> {
+    async fn context_id(&self) -> Step<Option<String>> {
         let mention = &self.job.work.mention;
         let Some(kept) = self.context.ledger.context(&self.job.work).await? else { return Ok(None) };
-        let was_there = kept.asker_mxid.as_ref() == Some(&mention.sender_mxid) || {
-            let room = self.context.homeserver.room(&mention.room_id, &mention.ghost_mxid);
-            room.joined_at(&mention.sender_mxid).await?.is_some_and(|joined_at| joined_at <= kept.began_at)
-        };
+        let was_there =
+            kept.asker_mxid.as_ref() == Some(&mention.sender_mxid) || self.asker_was_there(kept.began_at).await?;
         Ok(was_there.then_some(kept.a2a_context_id))
     }
+}
 
-    async fn call_failed(&self, error: a2a::Error) -> Result<(), Setback> {
-        let end = match error {
-            a2a::Error::NeverLeft(_) => {
-                insist(|| self.context.ledger.never_left(&self.job, clock::now())).await?;
-                return self.unreachable(error).await;
-            }
-            a2a::Error::Lost(_) => JobEnd::AcknowledgementLost,
-            a2a::Error::Refused(_) | a2a::Error::TaskNotFound => JobEnd::AgentRefused,
-            a2a::Error::Unreadable => JobEnd::ResponseUnreadable,
-            a2a::Error::TooLarge => JobEnd::ResponseTooLarge,
-        };
-        self.fail(end, error).await
-    }
+pub(super) fn unreadable_room(error: crate::homeserver::Error) -> Stop {
+    if error.is_final() { Stop::End(JobEnd::GhostNotInRoom) } else { error.into() }
+}
 
-    async fn unreachable(&self, cause: impl std::fmt::Display) -> Result<(), Setback> {
-        if self.job.lease.failures < MAX_FAILED_CONNECTS {
-            return Err(Setback::Waiting(cause.to_string()));
-        }
-        self.fail(JobEnd::AgentUnreachable, cause).await
-    }
+/// How a message ends that has left, and has got no usable response.
+pub(super) fn failed(error: a2a::Error) -> Stop {
+    let end = match error {
+        a2a::Error::NeverLeft(_) | a2a::Error::Lost(_) => JobEnd::AcknowledgementLost,
+        a2a::Error::Refused(_) | a2a::Error::TaskNotFound => JobEnd::AgentRefused,
+        a2a::Error::Unreadable => JobEnd::ResponseUnreadable,
+        a2a::Error::TooLarge => JobEnd::ResponseTooLarge,
+    };
+    Stop::fail(end, error)
 }

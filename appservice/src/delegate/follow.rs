@@ -1,53 +1,219 @@
-//! Polls a known task. It is resumed after any interruption, and never sent again.
+//! Follows a known task, by its stream or by polling. It is resumed after any interruption, and never sent again.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::Worker;
+use super::{Step, Stop, Worker};
 use crate::{
-    a2a, clock,
+    a2a::{self, Card, Updates},
+    clock,
     context::{Context, Setback},
-    model::{Timestamp, job::JobEnd},
+    dispatch::insist,
+    model::{
+        answer::{Task, TaskState},
+        catalogue,
+        job::{JobEnd, JobState, KnownTask, Outcome},
+        limits::edit_interval,
+        outgoing::Body,
+    },
 };
 
 const SHORTEST_POLL: Duration = Duration::from_millis(20);
 const LONGEST_POLL: Duration = Duration::from_secs(5);
 /// A longer pause is spent in the ledger, holding no worker.
-const LONGEST_HELD_PAUSE: Duration = Duration::from_millis(500);
+const LONGEST_HELD_PAUSE: Duration = Duration::from_millis(400);
+/// For this long after its answer, an agent that still shows the same question has not yet moved on.
+const OLD_QUESTION_LINGERS: Duration = Duration::from_secs(10);
+const ABANDON_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// The latest that is known of a task, and its stream if one is open.
+pub type News = (Task, Option<Updates>);
 
 impl Worker {
-    pub(super) async fn follow(&self, task_id: &str, called_at: Timestamp) -> Result<(), Setback> {
-        let Context { ledger, a2a, config, draining, .. } = &*self.context;
-        let agent = match self.context.agent(&self.job.work.mention.ghost_mxid) {
-            Some(agent) if agent.fingerprint() == self.job.work.target_fingerprint => agent,
-            _ => return self.fail(JobEnd::TaskLost, "the task's agent was removed or moved").await,
-        };
+    pub(super) async fn follow(&mut self, mut news: Option<News>) -> Step {
+        let context = self.context.clone();
+        let (mut controls, mut may_subscribe) = (context.ledger.signals.controls.subscribe(), true);
         loop {
-            // Asked even past the deadline: after an outage the answer may be waiting.
-            let polled = match a2a.card(&agent).await {
-                Ok(card) => a2a.task(&card, task_id).await,
-                Err(error) => Err(a2a::Error::NeverLeft(error.to_string())),
-            };
-            let setback = match polled {
-                Ok(task) => match self.outcome(&task) {
-                    Some(outcome) => return self.conclude(&outcome, &task.ids).await,
-                    None => None,
-                },
-                Err(error @ a2a::Error::TaskNotFound) => return self.fail(JobEnd::TaskLost, error).await,
-                Err(error @ a2a::Error::TooLarge) => return self.fail(JobEnd::ResponseTooLarge, error).await,
-                Err(error) => Some(Setback::Waiting(error.to_string())),
-            };
-            let (now, running_for) = (clock::now(), clock::now().since(called_at));
-            if running_for > config.task_timeout {
-                return self.end(JobEnd::TaskTimeout).await;
+            if let Some((mut task, updates)) = news.take() {
+                if let Some(updates) = updates {
+                    may_subscribe = false;
+                    self.listen(&mut task, updates).await?;
+                }
+                if self.settle(&task).await? {
+                    return Ok(());
+                }
             }
-            setback.map_or(Ok(()), Err)?;
-            let pause = (running_for / 4).clamp(SHORTEST_POLL, LONGEST_POLL);
-            if pause > LONGEST_HELD_PAUSE || draining.is_cancelled() {
-                return Ok(ledger.rest(self.job.lease, now + pause, now).await?);
+            controls.mark_unchanged();
+            if let Some(control) = context.ledger.next_control(&self.job).await? {
+                news = self.apply(&control).await?;
+                may_subscribe = true;
+                continue;
             }
-            sleep(pause).await;
+            let known = match &self.job.work.state {
+                JobState::AwaitingInput { asked_at, .. } => {
+                    let until = *asked_at + context.config.conduct.input_wait;
+                    return if clock::now() < until {
+                        self.rest(until).await
+                    } else {
+                        Err(Stop::End(JobEnd::InputTimeout))
+                    };
+                }
+                _ => self.known_task()?.clone(),
+            };
+            let (card, mut task) = self.poll(&known).await?;
+            if self.settle(&task).await? {
+                return Ok(());
+            }
+            self.check_clock(&known)?;
+            if std::mem::take(&mut may_subscribe)
+                && let Some(updates) = context.a2a.subscribe(&card, &known.id).await
+            {
+                // Chunks may have fallen between the poll and the stream, so the next poll has the last word.
+                self.listen(&mut task, updates).await?;
+                continue;
+            }
+            let pause = (self.turn_age() / 4).clamp(SHORTEST_POLL, LONGEST_POLL);
+            if pause > LONGEST_HELD_PAUSE || context.draining.is_cancelled() {
+                return self.rest(clock::now() + pause).await;
+            }
+            let _ = timeout(pause, controls.changed()).await;
         }
+    }
+
+    /// What a task comes to, unless it goes on.
+    pub(super) fn outcome(&self, task: &Task) -> Option<Outcome> {
+        Some(Outcome::Ended(match task.status.state {
+            TaskState::Working | TaskState::InputRequired => return None,
+            TaskState::Completed => return Some(task.answer(self.prompt(), &self.context.config.files)),
+            TaskState::Failed => JobEnd::AgentFailed,
+            TaskState::Rejected => JobEnd::AgentRejected,
+            TaskState::Cancelled => JobEnd::Cancelled,
+            TaskState::AuthRequired => JobEnd::AuthRequired,
+        }))
+    }
+
+    /// Tells the agent to drop a task whose job has already ended, which is why it cannot be told twice.
+    pub(super) async fn abandon_task(&self) {
+        let cancel = async {
+            let (card, known) = (self.card_of_task().await.ok()?, self.known_task().ok()?);
+            self.context.a2a.cancel(&card, &known.id).await.ok()
+        };
+        let _ = timeout(ABANDON_TIMEOUT, cancel).await;
+    }
+
+    pub(super) fn known_task(&self) -> Step<&KnownTask> {
+        match &self.job.work.state {
+            JobState::AwaitingTask(task) | JobState::AwaitingInput { task, .. } => Ok(task),
+            JobState::Pending | JobState::Prepared => Err(Stop::End(JobEnd::TaskLost)),
+        }
+    }
+
+    /// A task whose agent has been removed or moved is as good as unknown.
+    pub(super) async fn card_of_task(&self) -> Result<Arc<Card>, a2a::Error> {
+        let agent = self.target().map_err(|_| a2a::Error::TaskNotFound)?;
+        self.context.a2a.card(&agent).await.map_err(|error| a2a::Error::NeverLeft(error.to_string()))
+    }
+
+    /// Asks even past the deadline: after an outage the answer may be waiting.
+    async fn poll(&self, known: &KnownTask) -> Step<(Arc<Card>, Task)> {
+        let poll = async {
+            let card = self.card_of_task().await?;
+            self.context.a2a.task(&card, &known.id).await.map(|task| (card, task))
+        };
+        poll.await.or_else(|error| match error {
+            a2a::Error::TaskNotFound => Err(Stop::fail(JobEnd::TaskLost, error)),
+            a2a::Error::TooLarge => Err(Stop::fail(JobEnd::ResponseTooLarge, error)),
+            _ => self.check_clock(known).and(Err(Setback::Waiting(error.to_string()).into())),
+        })
+    }
+
+    /// Applies updates until the task stops working, or something else needs the worker.
+    async fn listen(&self, task: &mut Task, mut updates: Updates) -> Step {
+        let Context { ledger, draining, config, .. } = &*self.context;
+        let mut controls = ledger.signals.controls.subscribe();
+        controls.mark_changed();
+        let mut out_of_time =
+            std::pin::pin!(sleep((self.known_task()?.called_at + config.task_timeout).since(clock::now())));
+        let mut report_at = None;
+        while self.is_working(task) {
+            tokio::select! {
+                update = updates.next() => match update {
+                    Some(Ok(update)) => {
+                        task.apply(update);
+                        report_at.get_or_insert_with(|| Instant::now() + edit_interval(self.turn_age()) / 2);
+                    }
+                    _ => break,
+                },
+                () = sleep_until(report_at.unwrap_or_else(Instant::now)), if report_at.is_some() => {
+                    report_at = None;
+                    self.report(task).await?;
+                }
+                _ = controls.changed() => {
+                    if ledger.next_control(&self.job).await?.is_some() {
+                        break;
+                    }
+                }
+                () = &mut out_of_time => break,
+                () = draining.cancelled() => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Commits what the task has come to. Returns whether that has ended the lease.
+    async fn settle(&self, task: &Task) -> Step<bool> {
+        if let Some(outcome) = self.outcome(task) {
+            self.conclude(&outcome, &task.ids).await?;
+        } else if self.is_working(task) {
+            return self.report(task).await.map(|()| false);
+        } else {
+            // Some agents put the question in an artifact, and others put it behind one.
+            let (mut draft, mut question) = (task.draft(self.prompt()), task.status_words(self.prompt()));
+            if question.is_empty() || draft.as_ref() == question.first() {
+                question = vec![draft.take().unwrap_or_else(|| Body::plain(catalogue::UNWORDED_QUESTION))];
+            }
+            insist(|| self.context.ledger.ask(&self.job, &task.status.id, draft.as_ref(), &question, clock::now()))
+                .await?;
+        }
+        Ok(true)
+    }
+
+    async fn report(&self, task: &Task) -> Step {
+        let draft = task.draft(self.prompt());
+        // Once the answer itself is coming, a note could only repeat it.
+        let has_news = draft.is_none() && task.status.state == TaskState::Working;
+        let note = has_news.then(|| task.status_words(self.prompt()).into_iter().next()).flatten();
+        if draft.is_some() || note.is_some() {
+            self.context.ledger.report(&self.job, draft.as_ref(), note.as_ref(), clock::now()).await?;
+        }
+        Ok(())
+    }
+
+    fn is_working(&self, task: &Task) -> bool {
+        let was_asked = self.known_task().is_ok_and(|known| known.question_id.as_ref() == Some(&task.status.id));
+        match task.status.state {
+            TaskState::InputRequired => was_asked && self.turn_age() < OLD_QUESTION_LINGERS,
+            state => state == TaskState::Working,
+        }
+    }
+
+    fn check_clock(&self, known: &KnownTask) -> Step {
+        let is_over = clock::now().since(known.called_at) >= self.context.config.task_timeout;
+        if is_over { Err(Stop::End(JobEnd::TaskTimeout)) } else { Ok(()) }
+    }
+
+    async fn rest(&self, until: crate::model::Timestamp) -> Step {
+        Ok(self.context.ledger.rest(&self.job, until, clock::now()).await?)
+    }
+
+    /// How long the agent has been at this turn. Time in the queue does not count.
+    fn turn_age(&self) -> Duration {
+        let called_at = self.known_task().ok().map(|known| known.called_at);
+        clock::now().since(called_at.into_iter().fold(self.job.work.turn_began_at, Ord::max))
+    }
+
+    fn prompt(&self) -> &str {
+        &self.job.work.prompt.said.text.0
     }
 }

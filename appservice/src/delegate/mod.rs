@@ -1,70 +1,108 @@
 //! The third stage: each job's agent is called at most once, and its task is followed to an outcome.
 
 mod call;
+mod controls;
 mod follow;
+mod request;
 
-use std::sync::Arc;
+use std::{fmt::Display, sync::Arc, time::Duration};
+
+use tokio::time::sleep;
 
 use crate::{
     clock,
     context::{Context, Setback},
     dispatch::insist,
     ledger::Leased,
-    model::{
-        answer::{Task, TaskState},
-        job::{AgentIds, Job, JobEnd, JobState, Outcome},
-        render,
-    },
+    model::job::{AgentIds, Job, JobEnd, JobState, Outcome},
 };
 
-/// Past this many events an answer is refused.
-const MAX_EVENTS_PER_ANSWER: usize = 10;
+const TYPING_AFTER: Duration = Duration::from_secs(1);
+/// About 25 seconds of backoff: enough for an agent to restart, short enough for a person to wait.
+const MAX_FAILED_CONNECTS: u32 = 8;
 
 struct Worker {
     context: Arc<Context>,
     job: Leased<Job>,
 }
 
-pub async fn advance(context: Arc<Context>, job: Leased<Job>) -> Result<(), Setback> {
-    let mut worker = Worker { context, job };
-    match worker.job.work.state.clone() {
-        JobState::Pending => worker.call().await,
-        // An earlier worker got this far and no further.
-        JobState::Prepared => worker.end(JobEnd::AcknowledgementLost).await,
-        JobState::AwaitingTask { task_id, called_at } => worker.follow(&task_id, called_at).await,
+/// Why a worker goes no further.
+enum Stop {
+    /// The job ends, and the room is told this.
+    End(JobEnd),
+    /// The same, with a cause that only the operator is told.
+    Fail(JobEnd, String),
+    /// Nothing was sent, so it is tried again for a while.
+    Unreachable(String),
+    Setback(Setback),
+}
+
+impl<E: Into<Setback>> From<E> for Stop {
+    fn from(setback: E) -> Self {
+        Self::Setback(setback.into())
     }
 }
 
+impl Stop {
+    fn fail(end: JobEnd, cause: impl Display) -> Self {
+        Self::Fail(end, cause.to_string())
+    }
+}
+
+/// `Ok` once the worker has ended its lease.
+type Step<T = ()> = Result<T, Stop>;
+
+pub async fn advance(context: Arc<Context>, job: Leased<Job>) -> Result<(), Setback> {
+    let mention = job.work.mention.clone();
+    let starts_a_turn = matches!(job.work.state, JobState::Pending | JobState::AwaitingInput { .. });
+    let (mut worker, mut is_typing) = (Worker { context: context.clone(), job }, false);
+    let room = context.homeserver.room(&mention.room_id, &mention.ghost_mxid);
+    // It lapses by itself, by when the placeholder has taken over.
+    let typing = async {
+        sleep(TYPING_AFTER).await;
+        is_typing = true;
+        let _ = room.show_typing(true).await;
+        std::future::pending().await
+    };
+    let advanced = tokio::select! {
+        advanced = worker.advance() => advanced,
+        never = typing, if starts_a_turn => never,
+    };
+    if is_typing {
+        tokio::spawn(
+            async move { context.homeserver.room(&mention.room_id, &mention.ghost_mxid).show_typing(false).await },
+        );
+    }
+    advanced
+}
+
 impl Worker {
-    /// What a task comes to, unless the agent is still working on it.
-    fn outcome(&self, task: &Task) -> Option<Outcome> {
-        Some(Outcome::Ended(match task.state {
-            TaskState::Working => return None,
-            TaskState::Completed => {
-                let answer = task.answer(&self.job.work.prompt.text.0);
-                let bodies: Vec<_> = render::split(&answer).take(MAX_EVENTS_PER_ANSWER + 1).collect();
-                if bodies.len() <= MAX_EVENTS_PER_ANSWER {
-                    return Some(Outcome::Answer(bodies));
-                }
-                JobEnd::ResponseTooLarge
+    async fn advance(&mut self) -> Result<(), Setback> {
+        let step = match self.job.work.state {
+            JobState::Pending => self.call().await,
+            // An earlier worker got this far and no further.
+            JobState::Prepared => Err(Stop::End(JobEnd::AcknowledgementLost)),
+            JobState::AwaitingTask(_) | JobState::AwaitingInput { .. } => self.follow(None).await,
+        };
+        let (end, cause) = match step {
+            Ok(()) => return Ok(()),
+            Err(Stop::Setback(setback)) => return Err(setback),
+            Err(Stop::Unreachable(cause)) if self.job.lease.failures < MAX_FAILED_CONNECTS => {
+                return Err(Setback::Waiting(cause));
             }
-            TaskState::Failed => JobEnd::AgentFailed,
-            TaskState::Rejected => JobEnd::AgentRejected,
-            TaskState::Cancelled => JobEnd::AgentCancelled,
-            TaskState::InputRequired => JobEnd::InputRequired,
-            TaskState::AuthRequired => JobEnd::AuthRequired,
-        }))
-    }
-
-    async fn end(&self, end: JobEnd) -> Result<(), Setback> {
-        self.conclude(&Outcome::Ended(end), &AgentIds::default()).await
-    }
-
-    /// Ends the job, and tells the operator the cause that the room is not told.
-    async fn fail(&self, end: JobEnd, cause: impl std::fmt::Display) -> Result<(), Setback> {
-        let mention = &self.job.work.mention;
-        tracing::warn!(event = %mention.matrix_event_id, ghost = %mention.ghost_mxid, %end, "{cause}");
-        self.end(end).await
+            Err(Stop::Unreachable(cause)) => (JobEnd::AgentUnreachable, Some(cause)),
+            Err(Stop::Fail(end, cause)) => (end, Some(cause)),
+            Err(Stop::End(end)) => (end, None),
+        };
+        if let Some(cause) = cause {
+            let mention = &self.job.work.mention;
+            tracing::warn!(event = %mention.matrix_event_id, ghost = %mention.ghost_mxid, %end, "{cause}");
+        }
+        self.conclude(&Outcome::Ended(end), &AgentIds::default()).await?;
+        if matches!(end, JobEnd::TaskTimeout | JobEnd::InputTimeout) {
+            self.abandon_task().await;
+        }
+        Ok(())
     }
 
     async fn conclude(&self, outcome: &Outcome, ids: &AgentIds) -> Result<(), Setback> {

@@ -6,9 +6,10 @@ use super::Woken;
 use crate::{
     clock,
     context::{Context, Setback},
-    ledger::{RoomGhost, Standing},
+    ledger::{Concern, Origin, RoomGhost, Standing},
     model::{
         Private, RoomId, Timestamp, UserId,
+        command::Command,
         envelope::{self, Attempt, Envelope, EnvelopeEnd, Holds, Next, Opened, WATCH_FOR},
         event::Body,
     },
@@ -26,7 +27,22 @@ pub struct Lane {
 struct Item {
     envelope: Envelope,
     ciphertext: Private<String>,
-    found: Result<Plaintext, Next>,
+    found: Result<Found, Next>,
+}
+
+struct Found {
+    body: Body,
+    message_index: u32,
+    opener: UserId,
+}
+
+impl Found {
+    fn is_cancel(&self) -> bool {
+        match &self.body {
+            Body::Message(message) => Command::parse(&message.said.text.0) == Some(Command::Cancel),
+            body => matches!(body, Body::Cancel(_)),
+        }
+    }
 }
 
 impl Item {
@@ -68,11 +84,14 @@ impl Lane {
         self.find_plaintexts(&mut items, &ghosts, began).await?;
 
         let (mut holds, mut attempts, mut all_ended) = (Holds::default(), Vec::new(), true);
-        for item in items {
-            if holds.due_at(&item.envelope) > began {
+        // A prompt shares its commit with a cancel that was opened with it, so that it is never called.
+        let last_cancel = items.iter().rposition(|item| item.found.as_ref().is_ok_and(Found::is_cancel));
+        for (place, item) in items.into_iter().enumerate() {
+            // A cancel does not wait behind the prompt that it is for.
+            if !item.found.as_ref().is_ok_and(Found::is_cancel) && holds.due_at(&item.envelope) > began {
                 continue;
             }
-            let attempt = self.attempt(item, began).await?;
+            let attempt = self.attempt(item, &ghosts, began).await?;
             if !matches!(attempt.next, Next::End(_)) {
                 holds.still_waiting(&attempt.envelope);
                 all_ended = false;
@@ -80,7 +99,7 @@ impl Lane {
             // Small talk shares a commit. A request waits for nothing, and may change how the next is read.
             let is_request = attempt.opened.as_ref().is_some_and(|opened| opened.request.is_some());
             attempts.push(attempt);
-            if is_request {
+            if is_request && Some(place) >= last_cancel {
                 ledger.derive(&std::mem::take(&mut attempts), clock::now()).await?;
             }
         }
@@ -114,7 +133,7 @@ impl Lane {
                 Some(Body::Encrypted(Some(sealed))) if sealed.session_hash == envelope.session_hash => {
                     return Ok(Ok(sealed.json));
                 }
-                Some(Body::Inert) => return Ok(Err(EnvelopeEnd::Redacted)),
+                Some(Body::Inert) => return Ok(Err(EnvelopeEnd::Cancelled)),
                 _ => {}
             }
         }
@@ -155,18 +174,19 @@ impl Lane {
     }
 
     /// Plaintext that addresses no agent goes no further than this.
-    async fn attempt(&self, Item { envelope, ciphertext, found }: Item, began: Timestamp) -> Result<Attempt, Setback> {
+    async fn attempt(
+        &self,
+        Item { envelope, ciphertext, found }: Item,
+        ghosts: &[RoomGhost],
+        began: Timestamp,
+    ) -> Result<Attempt, Setback> {
         let (opened, next) = match found {
             Err(next) => (None, next),
-            Ok(Plaintext { message, message_index }) => {
-                let targets = match &message {
-                    Some(message) => self.context.ledger.targets(&self.room, message, began).await?,
-                    None => Vec::new(),
-                };
-                if targets.is_empty() {
-                    (Some(Opened { message_index, request: None }), Next::End(EnvelopeEnd::Opened))
-                } else {
-                    self.authenticate(&ciphertext, targets, look(&envelope, began)).await?
+            Ok(Found { body, message_index, opener }) => {
+                match self.context.ledger.concern(&Origin::of(&envelope), &body, ghosts, began).await? {
+                    Concern::Nobody => (Some(Opened { message_index, request: None }), Next::End(EnvelopeEnd::Opened)),
+                    Concern::AnyGhost => self.authenticate(&ciphertext, vec![opener], look(&envelope, began)).await?,
+                    Concern::Ghosts(targets) => self.authenticate(&ciphertext, targets, look(&envelope, began)).await?,
                 }
             }
         };
@@ -194,8 +214,7 @@ impl Lane {
                 _ => {}
             }
         }
-        let request =
-            |Plaintext { message, message_index }| Opened { message_index, request: message.zip(Some(admitted)) };
+        let request = |Found { body, message_index, .. }| Opened { message_index, request: Some((body, admitted)) };
         Ok((opened.map(request), next))
     }
 
@@ -204,11 +223,16 @@ impl Lane {
         ghost: &UserId,
         events: &[&Private<String>],
         look: Look,
-    ) -> Result<Vec<Result<Plaintext, Next>>, Setback> {
+    ) -> Result<Vec<Result<Found, Next>>, Setback> {
         let sidecar: &Sidecar = self.context.sidecar.as_ref().ok_or_else(|| Setback::waiting_for("a sidecar"))?;
+        let found = |plaintext: Plaintext| Found {
+            body: Body::read(&plaintext.event_type, &plaintext.content.0),
+            message_index: plaintext.message_index,
+            opener: ghost.clone(),
+        };
         match sidecar.open(ghost, &self.room, events, look).await {
             Err(error) if error.ghost_is_stopped() => Ok(events.iter().map(|_| Err(Next::AwaitRepair)).collect()),
-            openings => Ok(openings?.into_iter().map(|opening| opening.map_err(next_after)).collect()),
+            openings => Ok(openings?.into_iter().map(|opening| opening.map(found).map_err(next_after)).collect()),
         }
     }
 }

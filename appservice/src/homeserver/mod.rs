@@ -1,24 +1,39 @@
 //! The homeserver's client API, called as a ghost.
 
+mod media;
+mod state;
 mod timeline;
 
-use std::collections::HashSet;
+use std::{
+    collections::{HashMap, HashSet},
+    time::Duration,
+};
 
 use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Value, json, value::RawValue};
 pub use sotto_common::homeserver::Error;
-use sotto_common::homeserver::{Transport, bytes, found, json};
+use sotto_common::homeserver::{Transport, bytes, json};
 
-use crate::model::{EventId, RoomId, UserId};
+use crate::model::{EventId, RoomId, UserId, event::Invite};
 
 const CLIENT: &str = "client/v3";
+const DELAYED_EVENTS: &str = "client/unstable/org.matrix.msc4140/delayed_events";
+const TYPING_LASTS_MS: u32 = 4_000;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 pub struct Homeserver {
     transport: Transport,
     appservice_id: String,
+}
+
+/// An event to send. The homeserver deduplicates a repeat durably only under a device.
+pub struct Event<'a> {
+    pub event_type: &'a str,
+    pub content: Value,
+    pub transaction: &'a str,
+    pub device: Option<&'a str>,
 }
 
 /// One ghost in one room.
@@ -66,8 +81,15 @@ impl Homeserver {
         Ok(json::<Joined>(self.request(ghost, Method::GET, CLIENT, &["joined_rooms"])).await?.joined_rooms)
     }
 
-    /// The rooms that the ghost is invited to, each with its inviter.
-    pub async fn invites(&self, ghost: &UserId) -> Result<Vec<(RoomId, UserId)>> {
+    pub async fn invites(&self, ghost: &UserId) -> Result<Vec<Invite>> {
+        // Each room is parsed by itself, so that one hostile invite cannot hide the others.
+        #[derive(Default, Deserialize)]
+        #[serde(default)]
+        struct Synced {
+            rooms: Option<Box<Synced>>,
+            invite: HashMap<String, Box<RawValue>>,
+        }
+
         let nothing = json!({ "not_types": ["*"] });
         // Sliding sync would need a device. The made-up room keeps an earlier response from being served again.
         let rooms = json!({
@@ -76,14 +98,31 @@ impl Homeserver {
         });
         let filter = json!({ "room": rooms, "presence": nothing, "account_data": nothing }).to_string();
         let request = self.request(ghost, Method::GET, CLIENT, &["sync"]);
-        let synced: Value = json(request.query(&[("filter", &*filter), ("set_presence", "offline")])).await?;
-        let invite = |(room, state): (&String, &Value)| {
+        let synced: Synced = json(request.query(&[("filter", &*filter), ("set_presence", "offline")])).await?;
+        let invite = |(room, state): (String, Box<RawValue>)| {
+            let state: Value = serde_json::from_str(state.get()).ok()?;
             // The last is the homeserver's own copy of the invite. The inviter's server wrote those before it.
             let invite =
                 state["invite_state"]["events"].as_array()?.last().filter(|last| last["state_key"] == **ghost)?;
-            Some((room.parse().ok()?, invite["sender"].as_str()?.parse().ok()?))
+            let (inviter, is_direct) =
+                (invite["sender"].as_str()?.parse().ok()?, invite["content"]["is_direct"] == true);
+            Some(Invite { room: room.parse().ok()?, inviter, is_direct })
         };
-        Ok(synced["rooms"]["invite"].as_object().into_iter().flatten().filter_map(invite).collect())
+        Ok(synced.rooms.unwrap_or_default().invite.into_iter().filter_map(invite).collect())
+    }
+
+    /// `field` is `displayname` or `avatar_url`.
+    pub async fn set_profile(&self, ghost: &UserId, field: &str, value: &str) -> Result<()> {
+        bytes(self.request(ghost, Method::PUT, CLIENT, &["profile", ghost, field]).json(&json!({ field: value })))
+            .await
+            .map(drop)
+    }
+
+    /// `action` is `restart` or `cancel`.
+    pub async fn update_delayed(&self, delay_id: &str, action: &str) -> Result<()> {
+        bytes(self.transport.request(Method::POST, DELAYED_EVENTS, &[delay_id, action]).json(&json!({})))
+            .await
+            .map(drop)
     }
 
     fn request(&self, ghost: &UserId, method: Method, api: &str, path: &[&str]) -> RequestBuilder {
@@ -101,25 +140,32 @@ impl Room<'_> {
         bytes(self.request(Method::POST, &["leave"]).json(&json!({ "reason": reason }))).await.map(drop)
     }
 
-    /// False only on the homeserver's own word that the room has no encryption event.
-    pub async fn is_encrypted(self) -> Result<bool> {
-        Ok(found(bytes(self.request(Method::GET, &["state", "m.room.encryption", ""])).await)?.is_some())
+    pub async fn show_typing(self, is_typing: bool) -> Result<()> {
+        let typing = json!({ "typing": is_typing, "timeout": TYPING_LASTS_MS });
+        bytes(self.request(Method::PUT, &["typing", self.ghost]).json(&typing)).await.map(drop)
     }
 
-    /// The homeserver deduplicates a repeat durably only under a device.
-    pub async fn send(
-        self,
-        event_type: &str,
-        transaction: &str,
-        device: Option<&str>,
-        content: &Value,
-    ) -> Result<EventId> {
+    pub async fn send(self, event: &Event<'_>) -> Result<EventId> {
         #[derive(Deserialize)]
         struct Sent {
             event_id: EventId,
         }
-        let request = self.request(Method::PUT, &["send", event_type, transaction]).query(&[("device_id", device)]);
-        Ok(json::<Sent>(request.json(content)).await?.event_id)
+        Ok(json::<Sent>(self.sending(event)).await?.event_id)
+    }
+
+    /// Has the homeserver send the event after `delay` (MSC4140), and returns its name for it.
+    pub async fn send_later(self, event: &Event<'_>, delay: Duration) -> Result<String> {
+        #[derive(Deserialize)]
+        struct Delayed {
+            delay_id: String,
+        }
+        let delay = [("org.matrix.msc4140.delay", delay.as_millis() as u64)];
+        Ok(json::<Delayed>(self.sending(event).query(&delay)).await?.delay_id)
+    }
+
+    fn sending(self, event: &Event) -> RequestBuilder {
+        let request = self.request(Method::PUT, &["send", event.event_type, event.transaction]);
+        request.query(&[("device_id", event.device)]).json(&event.content)
     }
 
     fn request(self, method: Method, path: &[&str]) -> RequestBuilder {

@@ -6,12 +6,10 @@ use serde_json::{Value, json, value::RawValue};
 use sotto_common::homeserver::{Error, found, json};
 
 use super::{Result, Room};
-use crate::model::{EventId, Timestamp, UserId, event::Event, outgoing::MARKER_KEY};
+use crate::model::{EventId, event::Event, outgoing::MARKER_KEY};
 
 const PAGE_SIZE: u32 = 100;
 const MESSAGE_TYPES: [&str; 2] = ["m.room.message", "m.room.encrypted"];
-/// How many changes of name or avatar are followed back to the join behind them.
-const MAX_PROFILE_CHANGES: usize = 16;
 
 #[derive(Deserialize)]
 pub struct Page {
@@ -41,6 +39,16 @@ impl Room<'_> {
         event.map(|event| Event::parse(event.get()).ok_or(Error::Malformed)).transpose()
     }
 
+    /// The event as it was sent and, if its sender has edited it, the latest edit. Both are JSON.
+    pub async fn event_and_edit(self, id: &EventId) -> Result<Option<(Value, Option<Value>)>> {
+        let Some(mut event) = found(json::<Value>(self.request(Method::GET, &["event", id])).await)? else {
+            return Ok(None);
+        };
+        let edit = event.pointer_mut("/unsigned/m.relations/m.replace").map(Value::take);
+        let edit = edit.filter(|edit| edit["sender"] == event["sender"] && edit["type"] == event["type"]);
+        Ok(Some((event, edit)))
+    }
+
     pub async fn messages_after(self, cursor: &str) -> Result<Page> {
         self.page("f", Some(cursor), json!({ "types": MESSAGE_TYPES })).await
     }
@@ -53,24 +61,6 @@ impl Room<'_> {
     /// The ghost's own messages, newest first.
     pub async fn own_messages_before(self, cursor: Option<&str>) -> Result<Page> {
         self.page("b", cursor, json!({ "types": MESSAGE_TYPES, "senders": [self.ghost] })).await
-    }
-
-    /// Since when `user` has been in the room without a break. In doubt the answer is too late, never too early.
-    pub async fn joined_at(self, user: &UserId) -> Result<Option<Timestamp>> {
-        let current = self.request(Method::GET, &["state", "m.room.member", user]).query(&[("format", "event")]);
-        let (mut next, mut joined_at) = (Some(current), None);
-        for _ in 0..MAX_PROFILE_CHANGES {
-            let Some(request) = next.take() else { break };
-            let event: Value = found(json(request).await)?.unwrap_or_default();
-            if event["content"]["membership"] != "join" {
-                break;
-            }
-            joined_at = event["origin_server_ts"].as_i64().map(Timestamp);
-            if event["unsigned"]["prev_content"]["membership"] == "join" {
-                next = event["unsigned"]["replaces_state"].as_str().map(|id| self.request(Method::GET, &["event", id]));
-            }
-        }
-        Ok(joined_at)
     }
 
     async fn page(self, direction: &str, from: Option<&str>, filter: Value) -> Result<Page> {

@@ -2,4 +2,5 @@
 
 pub mod api;
 pub mod catch_up;
-pub mod invitations;
+pub mod memberships;
+pub mod moderators;

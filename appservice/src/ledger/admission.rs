@@ -1,18 +1,29 @@
-//! Turns a message into jobs. Clear and decrypted messages both come through here.
+//! Turns a message into jobs and controls. Clear and decrypted messages both come through here.
+
+use std::time::Duration;
 
 use super::{
-    Ledger, Queue, Result,
+    Queue, Result,
     capacity::{Bucket, Full},
     columns::Json,
     commit::Commit,
+    jobs::JobRow,
+    routing::{Addressed, Route},
 };
 use crate::model::{
     EventId, RoomId, Timestamp, UserId,
     agent::Agent,
     catalogue,
+    envelope::Envelope,
+    event::Body,
     job::{Arrival, JobEnd, Mention, Prompt},
-    message::Message,
+    message::{Message, Said},
+    outgoing,
 };
+
+/// Mention-free messages in a row, which is how a loop with another bot looks. A pause starts the count again.
+const MAX_FOLLOW_UPS: i64 = 50;
+const PAUSE_ENDS_FOLLOW_UPS: Duration = Duration::from_mins(10);
 
 /// The event that carried a message.
 pub struct Origin<'a> {
@@ -24,56 +35,91 @@ pub struct Origin<'a> {
     pub arrived_as: Arrival,
 }
 
-impl Ledger {
-    /// The ghosts that `message` is for.
-    pub async fn targets(&self, room: &RoomId, message: &Message, now: Timestamp) -> Result<Vec<UserId>> {
-        if !message.addressed.iter().any(|user| self.rules.namespace.contains(user)) {
-            return Ok(Vec::new());
+impl<'a> Origin<'a> {
+    pub fn of(envelope: &'a Envelope) -> Self {
+        Self {
+            event: &envelope.matrix_event_id,
+            room: &envelope.room_id,
+            sender: &envelope.sender_mxid,
+            sent_at: envelope.origin_server_ts,
+            received_at: envelope.received_at,
+            arrived_as: Arrival::Encrypted,
         }
-        let mut commit = self.begin(now).await?;
-        let targets = commit.targets(room, message).await?;
-        commit.finish().await.map(|()| targets)
+    }
+
+    pub(super) fn mention(&self, ghost: &UserId, thread: Option<&EventId>) -> Mention {
+        Mention {
+            matrix_event_id: self.event.clone(),
+            room_id: self.room.clone(),
+            sender_mxid: self.sender.clone(),
+            ghost_mxid: ghost.clone(),
+            thread_root: thread.cloned(),
+            arrived_as: self.arrived_as,
+            origin_server_ts: self.sent_at,
+            received_at: self.received_at,
+        }
     }
 }
 
 impl Commit<'_> {
-    pub async fn targets(&mut self, room: &RoomId, message: &Message) -> Result<Vec<UserId>> {
-        if !message.addressed.iter().any(|user| self.rules.namespace.contains(user)) {
-            return Ok(Vec::new());
-        }
-        let present = self.ghosts_in(room).await?.into_iter().map(|ghost| ghost.ghost_mxid);
-        Ok(present.filter(|ghost| message.addressed.contains(ghost)).collect())
-    }
-
-    /// Makes one job for each target that has none yet. A refusal is a job too, already ended.
-    pub async fn admit(&mut self, origin: &Origin<'_>, message: &Message, targets: &[UserId]) -> Result<()> {
-        if targets.is_empty() {
+    /// For a decrypted message, only the `holders` of its key may act on it.
+    pub async fn admit(&mut self, origin: &Origin<'_>, body: &Body, holders: Option<&[UserId]>) -> Result<()> {
+        let message = match body {
+            Body::Message(message) => message,
+            Body::Cancel(target) => return self.cancel_target(origin, target).await.map(drop),
+            _ => return Ok(()),
+        };
+        let ghosts = self.ghosts_in(origin.room).await?;
+        let holds = |ghost: &UserId| holders.is_none_or(|holders| holders.contains(ghost));
+        let route = self.route(origin, message, &ghosts).await?;
+        if matches!(route, Route::Nowhere) {
             return Ok(());
         }
-        let (mut key, mut thread) = (origin.event.clone(), message.relation.thread.clone());
-        let mut refusal = self.refuse_event(origin).await?;
+        let refusal = self.refuse_event(origin).await?;
+        if let Route::Prompt(said, mut targets) = route {
+            targets.retain(|(ghost, addressed)| holds(ghost) || *addressed == Addressed::InVain);
+            return self.admit_prompt(origin, message, said, &targets, refusal).await;
+        }
+        let is_fresh = origin.sent_at + self.rules.limits.max_prompt_age >= self.now;
+        match ghosts.iter().find(|ghost| holds(&ghost.ghost_mxid)) {
+            Some(speaker) if refusal.is_none() && is_fresh => {
+                self.obey(
+                    origin,
+                    &origin.mention(&speaker.ghost_mxid, message.relation.thread.as_ref()),
+                    route,
+                    &ghosts,
+                )
+                .await
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn admit_prompt(
+        &mut self,
+        origin: &Origin<'_>,
+        message: &Message,
+        said: Said,
+        targets: &[(UserId, Addressed)],
+        mut refusal: Option<JobEnd>,
+    ) -> Result<()> {
+        let (mut key, mut thread) = (origin.event, message.relation.thread.clone());
         if let (None, Some(original)) = (refusal, &message.relation.replaces) {
-            let known =
-                "SELECT sender_mxid, thread_root FROM bridge_events WHERE matrix_event_id = $1 AND room_id = $2";
-            match self.optional::<(UserId, _)>(sql!(known, original, origin.room)).await? {
+            let known = "SELECT sender_mxid, thread_root, replaces FROM bridge_events WHERE matrix_event_id = $1 AND room_id = $2";
+            match self.optional::<(UserId, _, Option<EventId>)>(sql!(known, original, origin.room)).await? {
                 // Keyed by the original, an edit finds the original's job and runs nothing again.
-                Some((sender, root)) if sender == *origin.sender => (key, thread) = (original.clone(), root),
+                Some((sender, root, None)) if sender == *origin.sender => (key, thread) = (original, root),
                 Some(_) => return Ok(()),
                 None => refusal = Some(JobEnd::UnknownOriginal),
             }
         }
-        for ghost in targets {
-            let mention = Mention {
-                matrix_event_id: key.clone(),
-                room_id: origin.room.clone(),
-                sender_mxid: origin.sender.clone(),
-                ghost_mxid: ghost.clone(),
-                thread_root: thread.clone(),
-                arrived_as: origin.arrived_as,
-                origin_server_ts: origin.sent_at,
-                received_at: origin.received_at,
-            };
-            self.admit_job(&mention, Prompt { text: message.text.clone() }, refusal).await?;
+        for (ghost, addressed) in targets {
+            let mention = Mention { matrix_event_id: key.clone(), ..origin.mention(ghost, thread.as_ref()) };
+            let (quotes, is_direct) = (message.relation.replies_to.clone(), *addressed == Addressed::AsDirectChat);
+            let refusal = refusal.or((*addressed == Addressed::InVain).then_some(JobEnd::GhostNotInRoom));
+            let salt = hex::encode(rand::random::<[u8; 16]>());
+            self.admit_job(&mention, Prompt { said: said.clone(), quotes, is_direct, salt }, *addressed, refusal)
+                .await?;
         }
         Ok(())
     }
@@ -96,30 +142,46 @@ impl Commit<'_> {
         })
     }
 
-    async fn admit_job(&mut self, mention: &Mention, prompt: Prompt, refusal: Option<JobEnd>) -> Result<()> {
+    /// Makes the event a job or an answer to a question, unless it is one already. A refusal is a job too.
+    async fn admit_job(
+        &mut self,
+        mention: &Mention,
+        prompt: Prompt,
+        addressed: Addressed,
+        refusal: Option<JobEnd>,
+    ) -> Result<()> {
         let conversation = mention.conversation();
-        let (twins, ahead): (i64, i64) = self
+        let (twins, ahead, questions): (i64, i64, i64) = self
             .one(sql!(
-                "SELECT (SELECT COUNT(*) FROM bridge_delegations WHERE matrix_event_id = $1 AND ghost_mxid = $2),
-                        (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND conversation = $3)",
+                "SELECT (SELECT COUNT(*) FROM bridge_delegations WHERE matrix_event_id = $1 AND ghost_mxid = $2)
+                      + (SELECT COUNT(*) FROM bridge_delegation_controls c JOIN bridge_delegations j ON j.id = c.job_id
+                         WHERE c.matrix_event_id = $1 AND j.ghost_mxid = $2),
+                        (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND conversation = $3),
+                        (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND room_id = $4 AND state = 'awaiting_input')",
                 &mention.matrix_event_id,
                 &mention.ghost_mxid,
                 &conversation,
+                &mention.room_id,
             ))
             .await?;
-        if twins > 0 {
+        if twins > 0 || refusal.is_none() && questions > 0 && self.answer_question(mention, &prompt).await? {
             return Ok(());
         }
+        let follow_ups = if matches!(addressed, Addressed::Explicitly | Addressed::InVain) {
+            0
+        } else {
+            1 + self.follow_ups(&conversation).await?
+        };
         let agent = self.rules.agents.borrow().get(&mention.ghost_mxid).cloned();
-        let refusal = match refusal {
+        let refusal = match refusal.or((follow_ups > MAX_FOLLOW_UPS).then_some(JobEnd::FollowUpCap)) {
             None => self.refuse_job(mention, agent.as_deref()).await?,
             refused => refused,
         };
-        let (id,) = self
+        let job: JobRow = self
             .one(sql!(
-                "INSERT INTO bridge_delegations (matrix_event_id, ghost_mxid, room_id, sender_mxid, thread_root,
-                     conversation, arrived_as, target_fingerprint, state, prompt, origin_server_ts, received_at, due_at)
-                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 'pending', $9, $10, $11, $12) RETURNING id",
+                "INSERT INTO bridge_delegations (matrix_event_id, ghost_mxid, room_id, sender_mxid, thread_root, conversation,
+                     arrived_as, target_fingerprint, state, prompt, origin_server_ts, received_at, turn_began_at, due_at, follow_ups)
+                 VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 'pending', $9, $10, $11, $11, $12, $13) RETURNING *",
                 &mention.matrix_event_id,
                 &mention.ghost_mxid,
                 &mention.room_id,
@@ -133,15 +195,31 @@ impl Commit<'_> {
                 mention.origin_server_ts,
                 mention.received_at,
                 (ahead == 0).then_some(self.now),
+                follow_ups,
             ))
             .await?;
         self.usage.change(&mention.room_id, 1);
         let Some(end) = refusal else {
             self.wakes.queue(Queue::Jobs);
-            return Ok(());
+            return self.open_turn(&job, &outgoing::Body::plain(catalogue::QUEUED)).await;
         };
-        self.end_job(id, end, "admission").await?;
-        self.tell_asker(id, mention, catalogue::job_ended(end)).await
+        self.end_job(job.id, end, "admission").await?;
+        match addressed {
+            Addressed::InVain => {
+                self.tell_room(&mention.room_id, &mention.matrix_event_id, catalogue::job_ended(end)).await
+            }
+            // A second notice would only give the other bot something to answer.
+            _ if follow_ups > MAX_FOLLOW_UPS + 1 => Ok(()),
+            _ => self.tell_asker(&job, catalogue::job_ended(end)).await,
+        }
+    }
+
+    async fn follow_ups(&mut self, conversation: &str) -> Result<i64> {
+        let latest =
+            "SELECT follow_ups, ended_at FROM bridge_delegations WHERE conversation = $1 ORDER BY id DESC LIMIT 1";
+        let latest: Option<(i64, Option<Timestamp>)> = self.optional(sql!(latest, conversation)).await?;
+        let is_recent = |ended_at: Option<Timestamp>| ended_at.is_none_or(|at| self.now < at + PAUSE_ENDS_FOLLOW_UPS);
+        Ok(latest.filter(|(_, ended_at)| is_recent(*ended_at)).map_or(0, |(follow_ups, _)| follow_ups))
     }
 
     /// Policy, then the bounds, then the rates, so that a refused job uses up nothing.

@@ -6,7 +6,7 @@ use sqlx::{
     query::Query,
 };
 
-use super::{Ledger, Result, Rules, capacity::Usage, signals::Wakes};
+use super::{Ledger, Result, Rules, Signals, capacity::Usage, signals::Wakes};
 use crate::model::Timestamp;
 
 /// A statement and its bound parameters.
@@ -16,7 +16,7 @@ macro_rules! sql {
     };
 }
 
-type Sql<'q> = Query<'q, Any, AnyArguments>;
+pub type Sql<'q> = Query<'q, Any, AnyArguments>;
 
 pub trait Row: for<'r> FromRow<'r, AnyRow> {}
 impl<T: for<'r> FromRow<'r, AnyRow>> Row for T {}
@@ -70,10 +70,17 @@ impl Commit<'_> {
     }
 
     pub async fn finish(self) -> Result<()> {
-        let committed = self.transaction.commit().await;
-        // Even after an error: the commit may have landed, and a needless wake is harmless.
-        self.ledger.signals.raise(self.wakes);
-        Ok(committed?)
+        // Even if the commit fails or its future is dropped: it may have landed, and a needless wake is harmless.
+        let _raised = RaiseOnDrop(&self.ledger.signals, self.wakes);
+        Ok(self.transaction.commit().await?)
+    }
+}
+
+struct RaiseOnDrop<'a>(&'a Signals, Wakes);
+
+impl Drop for RaiseOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.raise(std::mem::take(&mut self.1));
     }
 }
 

@@ -32,6 +32,10 @@ impl Commit<'_> {
         self.run(keep).await.map(drop)
     }
 
+    pub async fn forget_context(&mut self, conversation: &str) -> Result<()> {
+        self.run(sql!("DELETE FROM bridge_conversations WHERE conversation = $1", conversation)).await.map(drop)
+    }
+
     /// The next time that `user` asks, their join is compared with the start of the context.
     pub async fn asker_left(&mut self, room: &RoomId, user: &UserId) -> Result<()> {
         let forget = "UPDATE bridge_conversations SET asker_mxid = NULL WHERE room_id = $1 AND asker_mxid = $2";

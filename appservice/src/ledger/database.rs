@@ -21,7 +21,11 @@ const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL
     PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY; PRAGMA busy_timeout = 100";
 /// A commit is durable even where the server's default says otherwise.
 const POSTGRES_SETUP: &str = "SELECT set_config('synchronous_commit', 'on', false) \
-    WHERE current_setting('synchronous_commit') = 'off'; SET statement_timeout = '30s'";
+    WHERE current_setting('synchronous_commit') = 'off'; SET statement_timeout = '30s'; \
+    SET idle_in_transaction_session_timeout = '30s'";
+/// So that the lock of a host that has crashed is freed in seconds, not hours.
+const POSTGRES_NOTICE_DEATH: &str =
+    "SET tcp_keepalives_idle = 3; SET tcp_keepalives_interval = 1; SET tcp_keepalives_count = 3";
 
 // The two advisory locks are "sott" in ASCII, and a number.
 const POSTGRES_BEGIN: &str = "BEGIN; SELECT pg_advisory_xact_lock(1936684148, 1)";
@@ -47,7 +51,7 @@ pub struct Database {
 /// Lasts until the process ends, however it ends.
 enum Ownership {
     Sqlite { lock: File },
-    Postgres(Mutex<Option<AnyConnection>>),
+    Postgres { url: SecretString, session: Mutex<Option<AnyConnection>> },
 }
 
 impl Database {
@@ -65,11 +69,9 @@ impl Database {
             }
             Location::Postgres(url) => {
                 let pool = pool(POSTGRES_SETUP).max_connections(2).connect_lazy(url.expose_secret())?;
-                let session = AnyConnection::connect(url.expose_secret()).await;
-                let mut session = session.context("cannot connect to the PostgreSQL server in `database_url`")?;
-                let is_ours = session.fetch_optional(POSTGRES_OWN).await?.is_some();
-                ensure!(is_ours, "another sotto is already using this ledger; stop that one first");
-                let ownership = Ownership::Postgres(Mutex::new(Some(session)));
+                let session = own(url).await.context("cannot connect to the PostgreSQL server in `database_url`")?;
+                ensure!(session.is_some(), "another sotto is already using this ledger; stop that one first");
+                let ownership = Ownership::Postgres { url: url.clone(), session: Mutex::new(session) };
                 (Self { pool, ownership }, sqlx::migrate!("./migrations/postgres"))
             }
         };
@@ -93,7 +95,7 @@ impl Database {
     pub async fn begin(&self) -> sqlx::Result<Transaction<'static, Any>> {
         match self.ownership {
             Ownership::Sqlite { .. } => self.pool.begin().await,
-            Ownership::Postgres(_) => self.pool.begin_with(POSTGRES_BEGIN).await,
+            Ownership::Postgres { .. } => self.pool.begin_with(POSTGRES_BEGIN).await,
         }
     }
 
@@ -102,6 +104,19 @@ impl Database {
         let Ownership::Sqlite { .. } = self.ownership else { return Ok(true) };
         let (busy,): (i64,) = sqlx::query_as("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(&self.pool).await?;
         Ok(busy == 0)
+    }
+
+    /// Takes the lock again if PostgreSQL has dropped it. False if another process was quicker.
+    pub async fn is_still_owned(&self) -> sqlx::Result<bool> {
+        let Ownership::Postgres { url, session } = &self.ownership else { return Ok(true) };
+        let mut session = session.lock().await;
+        if let Some(connection) = &mut *session
+            && connection.ping().await.is_ok()
+        {
+            return Ok(true);
+        }
+        *session = own(url).await?;
+        Ok(session.is_some())
     }
 
     pub async fn close(&self) {
@@ -113,13 +128,19 @@ impl Database {
     pub(super) async fn disown(&self) {
         match &self.ownership {
             Ownership::Sqlite { lock } => drop(lock.unlock()),
-            Ownership::Postgres(session) => {
+            Ownership::Postgres { session, .. } => {
                 if let Some(mut session) = session.lock().await.take() {
                     let _ = session.execute("SELECT pg_advisory_unlock_all()").await;
                 }
             }
         }
     }
+}
+
+async fn own(url: &SecretString) -> sqlx::Result<Option<AnyConnection>> {
+    let mut session = AnyConnection::connect(url.expose_secret()).await?;
+    session.execute(POSTGRES_NOTICE_DEATH).await?;
+    Ok(session.fetch_optional(POSTGRES_OWN).await?.map(|_| session))
 }
 
 fn pool(setup: &'static str) -> AnyPoolOptions {

@@ -8,7 +8,6 @@ use crate::model::{
     audit::Record,
     catalogue,
     envelope::{Attempt, Envelope, EnvelopeEnd, Episode, Next},
-    job::Arrival,
     replay::SeenIndexes,
 };
 
@@ -93,23 +92,19 @@ impl Commit<'_> {
         {
             return self.end_envelope(room, event, EnvelopeEnd::Replay).await.map(drop);
         }
-        if next == Next::AwaitKey && envelope.keyless_since.is_none() && self.has_used_keyless_share(envelope).await? {
+        // By now it could only be stale, whatever is mended.
+        if next == Next::AwaitRepair && envelope.deadline + self.rules.limits.max_prompt_age < self.now {
+            next = Next::End(EnvelopeEnd::TooOld);
+        }
+        if !matches!(next, Next::End(_)) && envelope.attempts == 0 && self.has_used_keyless_share(envelope).await? {
             next = Next::End(EnvelopeEnd::SenderKeylessShare);
         }
         let was_live = match next {
             Next::End(end) => self.end_envelope(room, event, end).await?,
             Next::AwaitKey | Next::AwaitRepair => self.keep_waiting(attempt).await?,
         };
-        let Some((message, targets)) = request.filter(|_| was_live) else { return Ok(()) };
-        let origin = Origin {
-            event,
-            room,
-            sender: &envelope.sender_mxid,
-            sent_at: envelope.origin_server_ts,
-            received_at: envelope.received_at,
-            arrived_as: Arrival::Encrypted,
-        };
-        self.admit(&origin, message, targets).await
+        let Some((body, holders)) = request.filter(|_| was_live) else { return Ok(()) };
+        self.admit(&Origin::of(envelope), body, Some(holders)).await
     }
 
     async fn seen<'a, 's>(
@@ -130,7 +125,7 @@ impl Commit<'_> {
         let (keyless,): (i64,) = self
             .one(sql!(
                 "SELECT COUNT(*) FROM bridge_encrypted_intake
-                 WHERE terminal_reason IS NULL AND room_id = $1 AND sender_mxid = $2 AND keyless_since IS NOT NULL",
+                 WHERE terminal_reason IS NULL AND room_id = $1 AND sender_mxid = $2 AND attempts > 0",
                 &envelope.room_id,
                 &envelope.sender_mxid,
             ))

@@ -64,13 +64,14 @@ impl Commit<'_> {
             return Ok(());
         }
         let tombstone = sql!(
-            "INSERT INTO bridge_events (matrix_event_id, room_id, sender_mxid, fingerprint, thread_root, retained_from)
-             VALUES ($1, $2, $3, $4, $5, $6) ON CONFLICT DO NOTHING RETURNING id",
+            "INSERT INTO bridge_events (matrix_event_id, room_id, sender_mxid, fingerprint, thread_root, replaces, retained_from)
+             VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING id",
             &event.id,
             &event.room,
             &event.sender,
             &event.fingerprint,
-            &event.thread,
+            &event.relation.thread,
+&event.relation.replaces,
             // An event dated in the future could otherwise outlive its tombstone and run again.
             self.now.max(event.sent_at),
         );
@@ -79,7 +80,7 @@ impl Commit<'_> {
         };
         let is_own = self.rules.namespace.contains(&event.sender);
         match &event.body {
-            Body::Message(message) if !is_own => {
+            Body::Message(_) | Body::Cancel(_) if !is_own => {
                 let origin = Origin {
                     event: &event.id,
                     room: &event.room,
@@ -88,13 +89,12 @@ impl Commit<'_> {
                     received_at: self.now,
                     arrived_as: Arrival::Clear,
                 };
-                let targets = self.targets(&event.room, message).await?;
-                self.admit(&origin, message, &targets).await
+                self.admit(&origin, &event.body, None).await
             }
             Body::Encrypted(ciphertext) if !is_own => {
                 self.envelop(event, ciphertext.as_ref(), arrival, transaction).await
             }
-            Body::Redaction(redacted) => self.redact(event, redacted).await,
+            Body::Upgrade(successor) => self.follow_upgrade(event, successor).await,
             Body::Membership { user, membership } => self.change_membership(event, user, *membership).await,
             Body::EncryptionSettings => {
                 self.change_settings(event).await?;
@@ -166,28 +166,6 @@ impl Commit<'_> {
         } else if let Some(ciphertext) = ciphertext {
             self.ledger.ciphertexts.hold(&event.id, &ciphertext.json);
             self.wakes.rooms.insert(event.room.clone());
-        }
-        Ok(())
-    }
-
-    async fn redact(&mut self, redaction: &Event, redacted: &EventId) -> Result<()> {
-        let retry = sql!(
-            "UPDATE bridge_encrypted_intake SET next_attempt_at = $3
-             WHERE matrix_event_id = $1 AND room_id = $2 AND terminal_reason IS NULL RETURNING sender_mxid",
-            redacted,
-            &redaction.room,
-            self.now,
-        );
-        match self.optional::<(String,)>(retry).await? {
-            Some((sender,)) if sender == *redaction.sender => {
-                self.end_envelope(&redaction.room, redacted, EnvelopeEnd::Redacted).await?;
-            }
-            // Whether someone else may redact it is the homeserver's call, which a fresh fetch will show.
-            Some(_) => {
-                self.ledger.ciphertexts.forget(redacted);
-                self.wakes.rooms.insert(redaction.room.clone());
-            }
-            None => {}
         }
         Ok(())
     }

@@ -1,41 +1,69 @@
 //! A job's transitions. Each names the state that it leaves, and fails whole if the job is in another.
 
-use super::{Error, Lease, Leased, Ledger, Queue, Result, Work, columns::Json, commit::Commit, outbox::Draft};
+use super::{
+    Error, Lease, Leased, Ledger, Queue, Result, Work,
+    columns::Json,
+    commit::{Commit, Sql},
+    outbox::Draft,
+};
 use crate::model::{
     EventId, Timestamp,
     audit::Record,
     catalogue,
-    job::{AgentIds, Job, JobEnd, JobState, Mention, Outcome, Prompt},
-    outgoing::{Body, Kind},
+    job::{AgentIds, Job, JobEnd, JobState, KnownTask, Mention, Outcome, Prompt},
+    outgoing::{Body, Content, Kind},
 };
 
 #[derive(sqlx::FromRow)]
-struct Row {
+pub struct JobRow {
+    pub id: i64,
     #[sqlx(flatten)]
-    mention: Mention,
+    pub mention: Mention,
+    pub state: String,
+    pub turn: i64,
+    pub turn_began_at: Timestamp,
     conversation: String,
     target_fingerprint: String,
-    state: String,
     prompt: Option<Json<Option<Prompt>>>,
     agent_version: Option<String>,
     a2a_context_id: Option<String>,
     a2a_task_id: Option<String>,
     reply_event_id: Option<EventId>,
     called_at: Option<Timestamp>,
+    asked_at: Option<Timestamp>,
+    question_id: Option<String>,
+}
+
+impl JobRow {
+    pub fn prompt(&self) -> Option<&Prompt> {
+        self.prompt.as_ref()?.0.as_ref()
+    }
+
+    pub fn into_job(self) -> Result<Job> {
+        let (context, question_id) = (self.a2a_context_id, self.question_id);
+        let task = self.a2a_task_id.zip(self.called_at).map(|(id, called_at)| KnownTask {
+            id,
+            context,
+            called_at,
+            question_id,
+        });
+        let state = match (self.state.as_str(), task, self.asked_at) {
+            ("pending", ..) => JobState::Pending,
+            ("awaiting_task", Some(task), _) => JobState::AwaitingTask(task),
+            ("awaiting_input", Some(task), Some(asked_at)) => JobState::AwaitingInput { task, asked_at },
+            _ => JobState::Prepared,
+        };
+        let prompt = self.prompt.and_then(|json| json.0).ok_or(sqlx::Error::RowNotFound)?;
+        let (mention, target_fingerprint, turn_began_at) = (self.mention, self.target_fingerprint, self.turn_began_at);
+        Ok(Job { mention, target_fingerprint, prompt, state, turn_began_at })
+    }
 }
 
 impl Work for Job {
     const QUEUE: Queue = Queue::Jobs;
 
     async fn load(commit: &mut Commit<'_>, lease: Lease) -> Result<Self> {
-        let row: Row = commit.one(sql!("SELECT * FROM bridge_delegations WHERE id = $1", lease.id)).await?;
-        let state = match (row.state.as_str(), row.a2a_task_id, row.called_at) {
-            ("pending", ..) => JobState::Pending,
-            ("awaiting_task", Some(task_id), Some(called_at)) => JobState::AwaitingTask { task_id, called_at },
-            _ => JobState::Prepared,
-        };
-        let prompt = row.prompt.and_then(|json| json.0).ok_or(sqlx::Error::RowNotFound)?;
-        Ok(Self { mention: row.mention, target_fingerprint: row.target_fingerprint, prompt, state })
+        commit.job(lease.id).await?.into_job()
     }
 }
 
@@ -46,13 +74,17 @@ impl Ledger {
         commit.fence(job.lease).await?;
         let prepare = sql!(
             "UPDATE bridge_delegations SET state = 'a2a_prepared', a2a_message_id = $2, agent_version = $3, called_at = $4
-             WHERE id = $1 AND state = 'pending'",
+             WHERE id = $1 AND state = 'pending' RETURNING *",
             job.lease.id,
-            job.work.mention.a2a_message_id().to_string(),
+            job.work.mention.a2a_message_id(&job.work.mention.matrix_event_id).to_string(),
             agent_version,
             now,
         );
-        moved(commit.run(prepare).await?)?;
+        let row = commit.transition(prepare).await?;
+        // Once is enough, however often the connection is refused.
+        if job.lease.failures == 0 {
+            commit.show(&row, &Body::plain(catalogue::WORKING)).await?;
+        }
         commit.finish().await.map(|()| job.work.state = JobState::Prepared)
     }
 
@@ -62,97 +94,164 @@ impl Ledger {
         commit.fence(job.lease).await?;
         let undo = "UPDATE bridge_delegations SET state = 'pending', called_at = NULL WHERE id = $1 AND state = 'a2a_prepared'";
         moved(commit.run(sql!(undo, job.lease.id)).await?)?;
+        if commit.has_pending_control(job.lease.id).await? {
+            commit.conclude(job.lease.id, &Outcome::Ended(JobEnd::Cancelled), &AgentIds::default()).await?;
+        }
         commit.finish().await
     }
 
     /// `a2a_prepared` to `awaiting_task`. From here on the task is resumed, whatever happens.
-    pub async fn task_accepted(&self, job: &Leased<Job>, ids: &AgentIds, now: Timestamp) -> Result<()> {
+    pub async fn task_accepted(&self, job: &Leased<Job>, ids: &AgentIds, now: Timestamp) -> Result<Job> {
         let mut commit = self.begin(now).await?;
         commit.fence(job.lease).await?;
         let accept = sql!(
-            "UPDATE bridge_delegations SET state = 'awaiting_task', a2a_task_id = $2, a2a_context_id = $3, failures = 0
-             WHERE id = $1 AND state = 'a2a_prepared'",
+            "UPDATE bridge_delegations SET state = 'awaiting_task', a2a_task_id = $2, a2a_context_id = $3
+             WHERE id = $1 AND state = 'a2a_prepared' RETURNING *",
             job.lease.id,
             &ids.task,
             &ids.context,
         );
-        moved(commit.run(accept).await?)?;
+        let accepted = commit.transition(accept).await?.into_job()?;
         commit.keep_context(&job.work, ids).await?;
+        commit.finish().await.map(|()| accepted)
+    }
+
+    /// Gives the job back until `until`, or until it has a control.
+    pub async fn rest(&self, job: &Leased<Job>, until: Timestamp, now: Timestamp) -> Result<()> {
+        let mut commit = self.begin(now).await?;
+        commit.rest(job.lease, until).await?;
+        commit.finish().await
+    }
+
+    /// `awaiting_task` to `awaiting_input`: the turn ends with the question, and the task's clock stops.
+    pub async fn ask(
+        &self,
+        job: &Leased<Job>,
+        question_id: &str,
+        draft: Option<&Body>,
+        question: &[Body],
+        now: Timestamp,
+    ) -> Result<()> {
+        let mut commit = self.begin(now).await?;
+        commit.rest(job.lease, now + self.rules.conduct.input_wait).await?;
+        let row = commit.job(job.lease.id).await?;
+        let ask =
+            "UPDATE bridge_delegations SET state = 'awaiting_input', asked_at = $2, question_id = $3, turn = turn + 1
+            WHERE id = $1 AND state = 'awaiting_task'";
+        moved(commit.run(sql!(ask, row.id, now, question_id)).await?)?;
+
+        let turn = commit.close_turn(&row).await?;
+        let waiting = Body::plain(catalogue::WAITING_FOR_REPLY);
+        if let Some(last_status) = draft.or(turn.has_placeholder.then_some(&waiting)) {
+            commit.enqueue(Draft::reply(&row, Kind::Status, "last", Content::notice(last_status))).await?;
+        }
+        for (part, body) in question.iter().enumerate() {
+            let content = Content::notice(body);
+            let content =
+                if part + 1 == question.len() { content.notifying(&row.mention.sender_mxid) } else { content };
+            commit.enqueue(Draft::reply(&row, Kind::Question, &part.to_string(), content)).await?;
+        }
+        commit.undo_extras(&row, turn).await?;
         commit.finish().await
     }
 
     /// Any working state to `reply_pending`: the prompt goes, and the plaintext reply is stored.
     pub async fn conclude(&self, job: &Leased<Job>, outcome: &Outcome, ids: &AgentIds, now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;
-        commit.release(job.lease, None, 0).await?;
-        commit.keep_context(&job.work, ids).await?;
-        commit.conclude(job.lease.id, &job.work.mention, outcome, ids).await?;
+        commit.fence(job.lease).await?;
+        // A known task's context was kept when it was accepted, and may have been forgotten on purpose since.
+        if job.work.state == JobState::Prepared {
+            commit.keep_context(&job.work, ids).await?;
+        }
+        commit.conclude(job.lease.id, outcome, ids).await?;
         commit.finish().await
     }
 
     /// After a restore: nothing sent before `now` starts, and a job that might have run since the backup is ambiguous.
     pub async fn set_restore_floor(&self, now: Timestamp) -> Result<usize> {
-        #[derive(sqlx::FromRow)]
-        struct Uncertain {
-            id: i64,
-            #[sqlx(flatten)]
-            mention: Mention,
-        }
-
         let mut commit = self.begin(now).await?;
         commit.run(sql!("UPDATE bridge_ledger SET floor_at = $1", now)).await?;
-        // Any of these may have been sent since, under a deduplication record that has expired.
-        commit.distrust_unsent().await?;
+        // A control that waits may have been sent since.
+        commit
+            .run(sql!("UPDATE bridge_delegation_controls SET state = 'a2a_prepared' WHERE state = 'pending'"))
+            .await?;
         let uncertain =
-            "SELECT * FROM bridge_delegations WHERE ended_at IS NULL AND state IN ('pending', 'a2a_prepared')";
-        let uncertain: Vec<Uncertain> = commit.all(sql!(uncertain)).await?;
-        for Uncertain { id, mention } in &uncertain {
-            commit.conclude(*id, mention, &Outcome::Ended(JobEnd::Restored), &AgentIds::default()).await?;
+            "SELECT id FROM bridge_delegations WHERE ended_at IS NULL AND state IN ('pending', 'a2a_prepared')";
+        let uncertain: Vec<(i64,)> = commit.all(sql!(uncertain)).await?;
+        for (id,) in &uncertain {
+            commit.conclude(*id, &Outcome::Ended(JobEnd::Restored), &AgentIds::default()).await?;
         }
         commit.finish().await.map(|()| uncertain.len())
     }
 }
 
 impl Commit<'_> {
-    async fn conclude(&mut self, id: i64, mention: &Mention, outcome: &Outcome, ids: &AgentIds) -> Result<()> {
-        let (end, bodies) = match outcome {
-            Outcome::Answer(bodies) if !bodies.is_empty() => (JobEnd::Answered, &bodies[..]),
-            Outcome::Answer(_) => (JobEnd::EmptyAnswer, &[Body::plain(catalogue::job_ended(JobEnd::EmptyAnswer))][..]),
-            Outcome::Ended(end) => (*end, &[Body::plain(catalogue::job_ended(*end))][..]),
+    pub async fn job(&mut self, id: i64) -> Result<JobRow> {
+        self.one(sql!("SELECT * FROM bridge_delegations WHERE id = $1", id)).await
+    }
+
+    pub async fn transition(&mut self, update: Sql<'_>) -> Result<JobRow> {
+        self.optional(update).await?.ok_or(Error::Fenced)
+    }
+
+    async fn rest(&mut self, lease: Lease, until: Timestamp) -> Result<()> {
+        let until = if self.has_pending_control(lease.id).await? { self.now } else { until };
+        self.release(lease, Some(until), 0).await
+    }
+
+    /// It also ends the job's lease, whoever holds it.
+    pub async fn conclude(&mut self, id: i64, outcome: &Outcome, ids: &AgentIds) -> Result<()> {
+        let (end, bodies, files) = match outcome {
+            Outcome::Answer { bodies, .. } if bodies.is_empty() => (JobEnd::EmptyAnswer, &[][..], &[][..]),
+            Outcome::Answer { bodies, files } => (JobEnd::Answered, &bodies[..], &files[..]),
+            Outcome::Ended(end) => (*end, &[][..], &[][..]),
         };
         let conclude = sql!(
             "UPDATE bridge_delegations SET terminal_stage = state, state = 'reply_pending', terminal_reason = $2,
-                 prompt = NULL, due_at = NULL,
+                 prompt = NULL, due_at = NULL, lease_owner = NULL,
                  a2a_task_id = COALESCE(a2a_task_id, $3), a2a_context_id = COALESCE(a2a_context_id, $4)
-             WHERE id = $1 AND terminal_reason IS NULL",
+             WHERE id = $1 AND terminal_reason IS NULL RETURNING *",
             id,
             end,
             &ids.task,
             &ids.context,
         );
-        moved(self.run(conclude).await?)?;
+        let job = self.transition(conclude).await?;
         self.wakes.scrub = true;
-        for (part, body) in bodies.iter().enumerate() {
-            self.enqueue(Draft::reply(id, mention, Kind::Outcome, part, body)).await?;
+        self.drop_controls(id).await?;
+        let turn = self.close_turn(&job).await?;
+
+        let first = bodies.first().map_or_else(|| Content::words(catalogue::job_ended(end)), Content::notice);
+        self.enqueue(Draft::reply(&job, Kind::Outcome, "", first)).await?;
+        for (part, body) in bodies.iter().enumerate().skip(1) {
+            self.enqueue(Draft::reply(&job, Kind::Sequel, &format!("text {part}"), Content::notice(body))).await?;
         }
-        Ok(())
+        for (part, file) in files.iter().enumerate() {
+            self.enqueue(Draft::reply(&job, Kind::Sequel, &format!("file {part}"), Content::file(file)).carrying(file))
+                .await?;
+        }
+        // Neither an edit nor a notice would tell an asker who has looked away.
+        if self.now.since(job.turn_began_at) > self.rules.conduct.notify_after && end != JobEnd::Cancelled {
+            let ping = Content::words(catalogue::FINISHED).notifying(&job.mention.sender_mxid);
+            self.enqueue(Draft::reply(&job, Kind::Sequel, "ping", ping)).await?;
+        }
+        self.undo_extras(&job, turn).await
     }
 
     /// The terminal transition: clears all content, audits the job and frees its conversation.
     pub async fn end_job(&mut self, id: i64, end: JobEnd, stage: &str) -> Result<()> {
         let (state, outcome) = end.verdict();
-        let row: Row = self
-            .one(sql!(
-                "UPDATE bridge_delegations SET state = $2, terminal_reason = $3, terminal_stage = $4, ended_at = $5,
-                     prompt = NULL, due_at = NULL
-                 WHERE id = $1 RETURNING *",
-                id,
-                state,
-                end,
-                stage,
-                self.now,
-            ))
-            .await?;
+        let finish = sql!(
+            "UPDATE bridge_delegations SET state = $2, terminal_reason = $3, terminal_stage = $4, ended_at = $5,
+                 prompt = NULL, due_at = NULL
+             WHERE id = $1 RETURNING *",
+            id,
+            state,
+            end,
+            stage,
+            self.now,
+        );
+        let row = self.transition(finish).await?;
         self.usage.change(&row.mention.room_id, -1);
         let next_in_turn = sql!(
             "UPDATE bridge_delegations SET due_at = received_at WHERE due_at IS NULL AND state = 'pending'
@@ -182,6 +281,6 @@ impl Commit<'_> {
     }
 }
 
-fn moved(rows: u64) -> Result<()> {
+pub fn moved(rows: u64) -> Result<()> {
     if rows == 1 { Ok(()) } else { Err(Error::Fenced) }
 }

@@ -1,6 +1,6 @@
 //! The work queues, and the leases that fence their workers.
 
-use std::collections::HashSet;
+use std::{collections::HashSet, sync::atomic::Ordering};
 
 use sqlx::AssertSqlSafe;
 
@@ -9,17 +9,19 @@ use crate::model::Timestamp;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Queue {
-    Invitations,
+    Memberships,
+    CancelRequests,
     Jobs,
     Outbox,
 }
 
 impl Queue {
-    pub const ALL: [Self; 3] = [Self::Invitations, Self::Jobs, Self::Outbox];
+    pub const ALL: [Self; 4] = [Self::Memberships, Self::CancelRequests, Self::Jobs, Self::Outbox];
 
     fn table(self) -> &'static str {
         match self {
-            Self::Invitations => "bridge_memberships",
+            Self::Memberships => "bridge_memberships",
+            Self::CancelRequests => "bridge_cancel_requests",
             Self::Jobs => "bridge_delegations",
             Self::Outbox => "bridge_outbox",
         }
@@ -28,7 +30,7 @@ impl Queue {
     /// What else must hold for a due row `q` to be claimed.
     fn is_next(self) -> &'static str {
         match self {
-            Self::Invitations | Self::Jobs => "TRUE",
+            Self::Memberships | Self::CancelRequests | Self::Jobs => "TRUE",
             Self::Outbox => super::outbox::IS_NEXT,
         }
     }
@@ -69,17 +71,17 @@ impl Ledger {
         let (table, is_next) = (W::QUEUE.table(), W::QUEUE.is_next());
         let mut commit = self.begin(now).await?;
         let waiting = format!(
-            "SELECT id, due_at, lease_generation + 1, failures FROM {table} q
+            "SELECT id, due_at, failures FROM {table} q
              WHERE due_at IS NOT NULL AND lease_owner IS NULL AND {is_next} ORDER BY due_at, id LIMIT $1"
         );
-        let waiting: Vec<(i64, Timestamp, i64, i64)> =
-            commit.all(sql!(AssertSqlSafe(waiting), most as i64 + 1)).await?;
+        let waiting: Vec<(i64, Timestamp, i64)> = commit.all(sql!(AssertSqlSafe(waiting), most as i64 + 1)).await?;
         let mut claimed = Claimed { leased: Vec::new(), next_due: None };
-        for (id, due_at, generation, failures) in waiting {
+        for (id, due_at, failures) in waiting {
             if due_at > now || claimed.leased.len() == most {
                 claimed.next_due = Some(due_at);
                 break;
             }
+            let generation = self.generations.fetch_add(1, Ordering::Relaxed);
             let take = format!("UPDATE {table} SET lease_owner = $1, lease_generation = $2 WHERE id = $3");
             commit.run(sql!(AssertSqlSafe(take), self.owner, generation, id)).await?;
             let lease = Lease { queue: W::QUEUE, id, generation, failures: failures as u32 };
@@ -88,19 +90,10 @@ impl Ledger {
         commit.finish().await.map(|()| claimed)
     }
 
-    /// Gives a row back, unchanged, to be claimed again at `until`.
-    pub async fn rest(&self, lease: Lease, until: Timestamp, now: Timestamp) -> Result<()> {
-        self.give_back(lease, until, 0, now).await
-    }
-
-    /// The same, after a failed attempt.
+    /// Gives a row back after a failed attempt, to be claimed again at `until`.
     pub async fn postpone(&self, lease: Lease, until: Timestamp, now: Timestamp) -> Result<()> {
-        self.give_back(lease, until, lease.failures.saturating_add(1), now).await
-    }
-
-    async fn give_back(&self, lease: Lease, until: Timestamp, failures: u32, now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;
-        commit.release(lease, Some(until), failures).await?;
+        commit.release(lease, Some(until), lease.failures.saturating_add(1)).await?;
         commit.finish().await
     }
 

@@ -8,36 +8,50 @@ mod commit;
 
 mod admission;
 mod audit;
+mod cancels;
 mod capacity;
 mod ciphertexts;
 mod columns;
+mod commands;
+mod controls;
 mod conversations;
 mod database;
 mod envelopes;
 mod intake;
 mod jobs;
 mod leases;
+mod memberships;
+mod notices;
 mod outbox;
+mod placeholders;
 mod rooms;
+mod routing;
 mod signals;
 #[cfg(test)]
 mod tests;
 mod upkeep;
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicI64};
 
+pub use admission::Origin;
+pub use cancels::CancelRequest;
 use ciphertexts::Ciphertexts;
+pub use controls::ControlEnd;
 use database::Database;
 pub use database::Location;
 pub use intake::{CatchUp, Transaction};
 pub use leases::{Claimed, Lease, Leased, Queue, Work};
-pub use outbox::Outgoing;
-pub use rooms::{Invitation, RoomGhost, Standing};
+pub use memberships::{Review, RoomGhost, Standing};
+pub use outbox::{Delivery, Outgoing};
+pub use routing::Concern;
 pub use signals::Signals;
 use sotto_common::namespace::Namespace;
 use tokio::sync::watch;
 
-use crate::model::{agent::Agents, limits::Limits};
+use crate::model::{
+    agent::Agents,
+    limits::{Conduct, Limits},
+};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -60,6 +74,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 /// What the ledger's decisions depend on, besides its rows.
 pub struct Rules {
     pub limits: Limits,
+    pub conduct: Conduct,
     pub namespace: Namespace,
     pub agents: watch::Receiver<Arc<Agents>>,
     pub has_sidecar: bool,
@@ -70,6 +85,8 @@ pub struct Ledger {
     rules: Rules,
     /// This process, in every lease that it takes.
     owner: i64,
+    /// Counted for the process, not the row, because SQLite gives a deleted row's number to the next.
+    generations: AtomicI64,
     ciphertexts: Ciphertexts,
     pub signals: Signals,
 }
@@ -88,7 +105,8 @@ impl Ledger {
 
     async fn take_over(database: Database, rules: Rules) -> Result<Self> {
         let (ciphertexts, signals) = Default::default();
-        let ledger = Self { database, rules, owner: rand::random(), ciphertexts, signals };
+        let ledger =
+            Self { database, rules, owner: rand::random(), generations: AtomicI64::new(1), ciphertexts, signals };
         ledger.break_all_leases().await?;
         Ok(ledger)
     }

@@ -1,33 +1,33 @@
 //! Everything that ghosts say, from the commit that decides it to the event that carries it.
 
+use base64::{Engine, prelude::BASE64_STANDARD};
 use serde_json::Value;
 
-use super::{Lease, Leased, Ledger, Queue, Result, Work, capacity::Bucket, columns::Json, commit::Commit};
+use super::{Lease, Leased, Ledger, Queue, Result, Standing, Work, columns::Json, commit::Commit, jobs::JobRow};
 use crate::model::{
     EventId, Private, RoomId, Timestamp, UserId, catalogue, digest,
-    job::{Arrival, JobEnd, Mention},
-    limits::Rate,
-    outgoing::{Body, Kind},
+    file::File,
+    job::{Arrival, JobEnd},
+    outgoing::{Body, Content, Kind},
 };
 
-/// A job's messages go out one after another.
+/// A job's messages go out one after another, and a room's welcome before them all.
 pub const IS_NEXT: &str = "NOT EXISTS (SELECT 1 FROM bridge_outbox ahead
-    WHERE ahead.job_id = q.job_id AND ahead.id < q.id AND ahead.due_at IS NOT NULL)";
-
-// The notice plane. The sender's limit keeps one person from spending a whole room's.
-const NOTICES_PER_SENDER: Rate = Rate { per_minute: 2, burst: 3 };
-const NOTICES_PER_ROOM: Rate = Rate { per_minute: 6, burst: 10 };
-const NOTICES_IN_ALL: Rate = Rate { per_minute: 120, burst: 200 };
+        WHERE ahead.job_id = q.job_id AND ahead.id < q.id AND ahead.due_at IS NOT NULL)
+    AND NOT EXISTS (SELECT 1 FROM bridge_outbox w
+        WHERE w.kind = 'welcome' AND w.due_at IS NOT NULL AND w.room_id = q.room_id AND w.id <> q.id)";
 
 /// A message, and all that its sender must know.
-#[derive(Debug, sqlx::FromRow)]
+#[derive(sqlx::FromRow)]
 pub struct Outgoing {
     pub marker: String,
     job_id: Option<i64>,
+    turn: i64,
     pub room_id: RoomId,
     pub ghost_mxid: UserId,
     pub kind: Kind,
     content: Json<Private<Value>>,
+    file: Option<String>,
     pub triggered_at: Timestamp,
     pub created_at: Timestamp,
     /// `None` on the first attempt.
@@ -37,11 +37,29 @@ pub struct Outgoing {
     pub arrived_as: Option<Arrival>,
     pub encrypted_since: Option<Timestamp>,
     pub settings_version: Option<String>,
+    pub standing: Option<Standing>,
+    /// Those of the message's turn. All that was ahead of it is settled, so every attempt sees the same.
+    pub placeholder: Option<EventId>,
+    pub armed: Option<String>,
+    floor_at: Timestamp,
 }
 
 impl Outgoing {
-    pub fn content(&self) -> &Private<Value> {
-        &self.content.0
+    /// The turn's placeholder, if this message is an edit of it.
+    fn replaces(&self) -> Option<&EventId> {
+        self.placeholder.as_ref().filter(|_| matches!(self.kind, Kind::Status | Kind::Outcome))
+    }
+
+    pub fn content(&self) -> Content {
+        let content = Content(self.content.0.clone());
+        match self.replaces() {
+            Some(placeholder) => content.replacing(placeholder),
+            None => content,
+        }
+    }
+
+    pub fn file(&self) -> Option<Private<Vec<u8>>> {
+        BASE64_STANDARD.decode(self.file.as_ref()?).ok().map(Private)
     }
 }
 
@@ -49,12 +67,18 @@ impl Work for Outgoing {
     const QUEUE: Queue = Queue::Outbox;
 
     async fn load(commit: &mut Commit<'_>, lease: Lease) -> Result<Self> {
-        let outgoing: Self = commit
+        let mut outgoing: Self = commit
             .one(sql!(
-                "SELECT o.*, g.device_id, j.arrived_as, r.encrypted_since, r.settings_version FROM bridge_outbox o
+                "SELECT o.*, g.device_id, j.arrived_as, r.encrypted_since, r.settings_version, m.state AS standing,
+                     (SELECT floor_at FROM bridge_ledger) AS floor_at,
+                     (SELECT event_id FROM bridge_outbox WHERE job_id = o.job_id AND turn = o.turn AND kind = 'status'
+                      AND event_id IS NOT NULL ORDER BY id LIMIT 1) AS placeholder,
+                     (SELECT delay_id FROM bridge_outbox WHERE job_id = o.job_id AND turn = o.turn AND kind = 'arm') AS armed
+                 FROM bridge_outbox o
                  LEFT JOIN bridge_ghosts g ON g.ghost_mxid = o.ghost_mxid
                  LEFT JOIN bridge_delegations j ON j.id = o.job_id
                  LEFT JOIN bridge_rooms r ON r.room_id = o.room_id
+                 LEFT JOIN bridge_memberships m ON m.room_id = o.room_id AND m.ghost_mxid = o.ghost_mxid
                  WHERE o.id = $1",
                 lease.id
             ))
@@ -63,52 +87,94 @@ impl Work for Outgoing {
             let pin = "UPDATE bridge_outbox SET first_attempt_at = $2, pinned_device_id = $3 WHERE id = $1";
             commit.run(sql!(pin, lease.id, commit.now, &outgoing.device_id)).await?;
         }
+        // The ledger was restored since this was set off, so it may have been sent by attempts that are forgotten.
+        if outgoing.triggered_at < outgoing.floor_at {
+            (outgoing.first_attempt_at, outgoing.pinned_device_id) = (Some(outgoing.triggered_at), None);
+        }
         Ok(outgoing)
     }
 }
 
+/// What became of a message.
+#[derive(Debug)]
+pub enum Delivery {
+    Sent(EventId),
+    /// With the homeserver's name for the delayed event.
+    Armed(String),
+    /// Done, with no event to show for it.
+    Done,
+    /// It can never be sent.
+    Impossible,
+}
+
 pub struct Draft<'a> {
-    marker: String,
-    job: Option<i64>,
-    room: &'a RoomId,
+    pub marker: String,
+    pub room: &'a RoomId,
+    pub content: Content,
     ghost: &'a UserId,
+    job: Option<&'a JobRow>,
     kind: Kind,
-    content: Private<Value>,
-    triggered_at: Option<Timestamp>,
+    file: Option<&'a File>,
+    due_at: Option<Timestamp>,
 }
 
 impl<'a> Draft<'a> {
-    pub fn reply(job: i64, mention: &'a Mention, kind: Kind, part: usize, body: &Body) -> Self {
-        let (room, ghost) = (&mention.room_id, &mention.ghost_mxid);
-        let marker = digest(&[ghost, &mention.matrix_event_id, &kind.to_string(), &part.to_string()]);
-        let content = body.content(Some(mention));
-        Self { marker, job: Some(job), room, ghost, kind, content, triggered_at: Some(mention.received_at) }
+    /// `name` tells it from the turn's other messages of its kind. Storing the same one twice changes nothing.
+    pub fn reply(job: &'a JobRow, kind: Kind, name: &str, content: Content) -> Self {
+        let (mention, event) = (&job.mention, &job.mention.matrix_event_id);
+        let about = digest(&[event, &job.turn.to_string(), name]);
+        let content = content.replying(event, mention.thread_root.as_ref());
+        Self { job: Some(job), ..Self::announcement(&mention.room_id, &mention.ghost_mxid, kind, &about, content) }
     }
 
-    fn announcement(room: &'a RoomId, ghost: &'a UserId, kind: Kind, about: &str, text: &str) -> Self {
-        let (marker, content) = (digest(&[ghost, about, "announcement"]), Body::plain(text).content(None));
-        Self { marker, job: None, room, ghost, kind, content, triggered_at: None }
+    /// Named by its text, so that saying the same again changes nothing. The homeserver sees the marker,
+    /// so the job's salt keeps it from confirming a guess at the text.
+    pub fn saying(job: &'a JobRow, kind: Kind, body: &Body) -> Self {
+        let salt = job.prompt().map_or("", |prompt| &prompt.salt);
+        Self::reply(job, kind, &digest(&[salt, &body.plain.0]), Content::notice(body))
+    }
+
+    pub fn announcement(room: &'a RoomId, ghost: &'a UserId, kind: Kind, about: &str, content: Content) -> Self {
+        let marker = digest(&[ghost, &kind.to_string(), about]);
+        Self { marker, room, content, ghost, job: None, kind, file: None, due_at: None }
+    }
+
+    pub fn carrying(self, file: &'a File) -> Self {
+        Self { file: Some(file), ..self }
+    }
+
+    pub fn due(self, due_at: Timestamp) -> Self {
+        Self { due_at: Some(due_at), ..self }
     }
 }
 
 impl Ledger {
-    /// Records the event, and ends the job if this was the last of its outcome.
-    pub async fn sent(&self, message: &Leased<Outgoing>, event: &EventId, now: Timestamp) -> Result<()> {
+    /// Clears the message's content, and ends its job if that has nothing left to say.
+    pub async fn settle(&self, message: &Leased<Outgoing>, delivery: &Delivery, now: Timestamp) -> Result<()> {
+        let outgoing = &message.work;
         let mut commit = self.begin(now).await?;
-        commit.settle(message.lease, Some(event)).await?;
-        if let (Kind::Outcome, Some(job)) = (message.work.kind, message.work.job_id) {
-            let record = sql!(
-                "UPDATE bridge_delegations SET reply_event_id = COALESCE(reply_event_id, $2) WHERE id = $1 RETURNING
-                     terminal_reason, terminal_stage,
-                     (SELECT COUNT(*) FROM bridge_outbox WHERE job_id = $1 AND due_at IS NOT NULL)",
-                job,
-                event,
-            );
-            match commit.one::<(JobEnd, String, i64)>(record).await? {
-                (JobEnd::Answered, _, 0) => commit.end_job(job, JobEnd::Answered, "reply_pending").await?,
-                (end, stage, 0) => commit.end_job(job, end, &stage).await?,
-                _ => commit.wakes.queue(Queue::Outbox),
+        commit.fence(message.lease).await?;
+        commit.wakes.scrub = true;
+        let (event, delay) = match delivery {
+            Delivery::Sent(event) => (Some(event), None),
+            Delivery::Armed(delay) => (None, Some(delay)),
+            Delivery::Impossible if outgoing.file.is_some() => {
+                let mut words = Content::words(catalogue::FILE_UNDELIVERABLE);
+                words = words.with("m.relates_to", outgoing.content.0.0["m.relates_to"].clone());
+                let replace = "UPDATE bridge_outbox SET content = $2, file = NULL WHERE id = $1";
+                commit.run(sql!(replace, message.lease.id, Json(words.0))).await?;
+                commit.release(message.lease, Some(now), 0).await?;
+                return commit.finish().await;
             }
+            Delivery::Done | Delivery::Impossible => (None, None),
+        };
+        let settle =
+            "UPDATE bridge_outbox SET content = NULL, file = NULL, due_at = NULL, lease_owner = NULL, event_id = $2,
+            delay_id = $3 WHERE id = $1";
+        commit.run(sql!(settle, message.lease.id, event, delay)).await?;
+        match outgoing.job_id {
+            Some(job) if outgoing.kind != Kind::Notice => commit.advance_job(job, outgoing, event).await?,
+            _ => commit.wakes.queue(Queue::Outbox),
         }
         commit.finish().await
     }
@@ -119,87 +185,58 @@ impl Ledger {
             format!("SELECT id FROM bridge_outbox q WHERE due_at <= $1 AND failures = 0 AND {IS_NEXT} LIMIT 1");
         Ok(!self.read::<(i64,)>(sql!(sqlx::AssertSqlSafe(untried), now)).await?.is_empty())
     }
-
-    /// Drops a message that can never be sent. If it is a job's outcome, the job is `dead`.
-    pub async fn undeliverable(&self, message: &Leased<Outgoing>, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        commit.settle(message.lease, None).await?;
-        if let (Kind::Outcome, Some(job)) = (message.work.kind, message.work.job_id) {
-            commit.run(sql!("UPDATE bridge_outbox SET content = NULL, due_at = NULL WHERE job_id = $1", job)).await?;
-            // An unknown outcome or a refusal matters more to the operator than the lost notice of it.
-            let (end,): (JobEnd,) =
-                commit.one(sql!("SELECT terminal_reason FROM bridge_delegations WHERE id = $1", job)).await?;
-            let end = if end.verdict().0 == "delivered" { JobEnd::ReplyUndeliverable } else { end };
-            commit.end_job(job, end, "reply_pending").await?;
-        }
-        commit.finish().await
-    }
 }
 
 impl Commit<'_> {
     pub async fn enqueue(&mut self, draft: Draft<'_>) -> Result<()> {
         self.wakes.queue(Queue::Outbox);
         let insert = sql!(
-            "INSERT INTO bridge_outbox (marker, job_id, room_id, ghost_mxid, kind, content, triggered_at, created_at, due_at)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $8) ON CONFLICT DO NOTHING",
+            "INSERT INTO bridge_outbox (marker, job_id, turn, room_id, ghost_mxid, kind, content, file, triggered_at, created_at, due_at)
+             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
             draft.marker,
-            draft.job,
+            draft.job.map(|job| job.id),
+            draft.job.map_or(0, |job| job.turn),
             draft.room,
             draft.ghost,
             draft.kind,
-            Json(draft.content),
-            draft.triggered_at.unwrap_or(self.now),
+            Json(draft.content.0),
+            draft.file.map(|file| BASE64_STANDARD.encode(&file.bytes.0)),
+            draft.job.map_or(self.now, |job| job.turn_began_at),
             self.now,
+            draft.due_at.unwrap_or(self.now),
         );
         self.run(insert).await.map(drop)
     }
 
-    /// A bounded notice that replies to a refused mention.
-    pub async fn tell_asker(&mut self, job: i64, mention: &Mention, text: &str) -> Result<()> {
-        let draft = Draft::reply(job, mention, Kind::Notice, 0, &Body::plain(text));
-        self.notice(draft, Some(&mention.sender_mxid)).await
-    }
-
-    /// A bounded notice to the room, from one of its ghosts.
-    pub async fn tell_room(&mut self, room: &RoomId, about: &EventId, text: &str) -> Result<()> {
-        let Some(ghost) = self.spokesman(room).await? else { return Ok(()) };
-        self.notice(Draft::announcement(room, &ghost, Kind::Notice, about, text), None).await
-    }
-
-    /// Tells an encrypted room, once and for all, that there is no sidecar.
-    pub async fn refuse_room(&mut self, room: &RoomId) -> Result<()> {
-        let Some(ghost) = self.spokesman(room).await? else { return Ok(()) };
-        let claim = "UPDATE bridge_rooms SET refused_at = $2 WHERE room_id = $1 AND refused_at IS NULL";
-        if self.run(sql!(claim, room, self.now)).await? == 0 {
-            return Ok(());
+    async fn advance_job(&mut self, job: i64, outgoing: &Outgoing, event: Option<&EventId>) -> Result<()> {
+        match (outgoing.kind, event) {
+            (Kind::Status, Some(_)) => self.add_extras(job, outgoing.turn).await?,
+            (Kind::Disarm, _) => {
+                let disarm = "UPDATE bridge_outbox SET delay_id = NULL WHERE job_id = $1 AND turn = $2";
+                self.run(sql!(disarm, job, outgoing.turn)).await?;
+            }
+            _ => {}
         }
-        self.notice(Draft::announcement(room, &ghost, Kind::Refusal, room, catalogue::NO_ENCRYPTION), None).await
-    }
-
-    /// Makes every unsent message look for itself in the room first.
-    pub async fn distrust_unsent(&mut self) -> Result<()> {
-        let distrust =
-            "UPDATE bridge_outbox SET first_attempt_at = created_at, pinned_device_id = NULL WHERE due_at IS NOT NULL";
-        self.run(sql!(distrust)).await.map(drop)
-    }
-
-    async fn notice(&mut self, draft: Draft<'_>, sender: Option<&UserId>) -> Result<()> {
-        let mut buckets = vec![
-            Bucket { name: "notices".into(), rate: NOTICES_IN_ALL },
-            Bucket { name: format!("notices {}", draft.room), rate: NOTICES_PER_ROOM },
-        ];
-        buckets.extend(sender.map(|sender| Bucket { name: format!("notices {sender}"), rate: NOTICES_PER_SENDER }));
-        match self.spend(&buckets, self.now).await? {
-            None => self.enqueue(draft).await,
-            Some(_) => Ok(()),
+        let reply = event.filter(|_| outgoing.kind == Kind::Outcome).map(|event| outgoing.replaces().unwrap_or(event));
+        let record = sql!(
+            "UPDATE bridge_delegations SET reply_event_id = COALESCE(reply_event_id, $2) WHERE id = $1
+             RETURNING terminal_reason, terminal_stage,
+                 (SELECT COUNT(*) FROM bridge_outbox WHERE job_id = $1 AND due_at IS NOT NULL),
+                 (SELECT COUNT(*) FROM bridge_outbox WHERE job_id = $1 AND kind IN ('outcome', 'sequel') AND event_id IS NULL)",
+            job,
+            reply,
+        );
+        match self.one::<(Option<JobEnd>, Option<String>, i64, i64)>(record).await? {
+            // An unknown outcome or a refusal matters more to the operator than the lost notice of it.
+            (Some(end), _, 0, 1..) if end.verdict().0 == "delivered" => {
+                self.end_job(job, JobEnd::ReplyUndeliverable, "reply_pending").await
+            }
+            (Some(JobEnd::Answered), _, 0, _) => self.end_job(job, JobEnd::Answered, "reply_pending").await,
+            (Some(end), Some(stage), 0, _) => self.end_job(job, end, &stage).await,
+            _ => {
+                self.wakes.queue(Queue::Outbox);
+                Ok(())
+            }
         }
-    }
-
-    async fn settle(&mut self, lease: Lease, event: Option<&EventId>) -> Result<()> {
-        self.fence(lease).await?;
-        self.wakes.scrub = true;
-        let settle =
-            "UPDATE bridge_outbox SET content = NULL, due_at = NULL, lease_owner = NULL, event_id = $2 WHERE id = $1";
-        self.run(sql!(settle, lease.id, event)).await.map(drop)
     }
 }

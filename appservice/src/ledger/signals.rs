@@ -5,7 +5,7 @@ use std::{
     sync::{Mutex, PoisonError},
 };
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use super::Queue;
 use crate::model::RoomId;
@@ -17,6 +17,7 @@ pub struct Wakes {
     pub rooms: HashSet<RoomId>,
     pub audit: bool,
     pub scrub: bool,
+    pub controls: bool,
 }
 
 impl Wakes {
@@ -37,6 +38,8 @@ pub struct Signals {
     pub audit: Notify,
     /// Content was cleared.
     pub scrub: Notify,
+    /// Some job has a new control. Every worker that waits on an agent listens.
+    pub controls: watch::Sender<()>,
 }
 
 impl Signals {
@@ -51,6 +54,9 @@ impl Signals {
     }
 
     pub(super) fn raise(&self, wakes: Wakes) {
+        if wakes.controls {
+            self.controls.send_replace(());
+        }
         let others =
             [(!wakes.rooms.is_empty(), &self.any_room), (wakes.audit, &self.audit), (wakes.scrub, &self.scrub)];
         self.rooms.lock().unwrap_or_else(PoisonError::into_inner).extend(wakes.rooms);

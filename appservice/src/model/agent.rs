@@ -1,7 +1,8 @@
 //! The configured agents, and who may invoke each.
 
-use std::{collections::BTreeMap, fmt, sync::Arc};
+use std::{collections::BTreeMap, fmt, path::PathBuf, sync::Arc};
 
+use http::HeaderName;
 use sotto_common::settings::{ServerName, Setting};
 use url::Url;
 
@@ -16,12 +17,44 @@ pub struct Agent {
     pub url: Url,
     pub card_url: Option<Url>,
     pub allow: Vec<Senders>,
+    pub display_name: Option<String>,
+    pub avatar: Option<PathBuf>,
+    pub credentials: Credentials,
+}
+
+/// Where the secrets are. They are read with the card, so that a changed file takes effect by itself.
+#[derive(Default)]
+pub struct Credentials {
+    pub headers: Vec<Header>,
+    pub ca: Option<PathBuf>,
+    /// The certificate and its key.
+    pub client_certificate: Option<(PathBuf, PathBuf)>,
+}
+
+pub struct Header {
+    pub name: HeaderName,
+    pub prefix: &'static str,
+    pub source: SecretSource,
+}
+
+pub enum SecretSource {
+    File(PathBuf),
+    Variable(String),
 }
 
 impl Agent {
     /// With every optional setting at its default.
     pub fn new(name: String, ghost: UserId, url: Url, allow: Vec<Senders>) -> Self {
-        Self { name, ghost, url, card_url: None, allow }
+        Self {
+            name,
+            ghost,
+            url,
+            card_url: None,
+            allow,
+            display_name: None,
+            avatar: None,
+            credentials: Credentials::default(),
+        }
     }
 
     /// Changes when a prompt would go somewhere else than it would have when it was admitted.

@@ -5,7 +5,7 @@ use std::{collections::HashMap, time::Duration};
 use sotto_common::backoff::Backoff;
 use strum::{Display, EnumString, IntoStaticStr};
 
-use super::{EventId, RoomId, Timestamp, UserId, message::Message};
+use super::{EventId, RoomId, Timestamp, UserId, event::Body};
 
 /// How long a keyless envelope may hold back its sender's later ones.
 const HOLD: Duration = Duration::from_secs(2);
@@ -31,7 +31,6 @@ pub struct Envelope {
     pub deadline: Timestamp,
     pub attempts: i64,
     pub next_attempt_at: Timestamp,
-    pub keyless_since: Option<Timestamp>,
     pub index_recorded_at: Option<Timestamp>,
 }
 
@@ -46,8 +45,8 @@ pub struct Attempt {
 #[derive(Debug)]
 pub struct Opened {
     pub message_index: u32,
-    /// The message and the targets that hold its key, unless it addresses no agent.
-    pub request: Option<(Message, Vec<UserId>)>,
+    /// What it says, and the ghosts that hold its key and have checked its sender, unless it concerns no agent.
+    pub request: Option<(Body, Vec<UserId>)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +62,7 @@ pub enum Next {
 #[strum(serialize_all = "snake_case")]
 pub enum EnvelopeEnd {
     Opened,
-    Redacted,
+    Cancelled,
     NoGhostInRoom,
     KeyNeverArrived,
     RoomCapacity,
@@ -82,7 +81,7 @@ pub enum EnvelopeEnd {
 impl EnvelopeEnd {
     pub fn state(self) -> &'static str {
         match self {
-            Self::Opened | Self::Redacted | Self::NoGhostInRoom => "derived",
+            Self::Opened | Self::Cancelled | Self::NoGhostInRoom => "derived",
             Self::KeyNeverArrived => "expired",
             _ => "denied",
         }

@@ -1,5 +1,7 @@
 //! A room event, reduced to what Sotto acts on.
 
+use std::panic::catch_unwind;
+
 use serde::Deserialize;
 use serde_json::{Value, value::RawValue};
 
@@ -20,16 +22,19 @@ pub struct Event {
     pub sent_at: Timestamp,
     /// Over the fields that stay the same when the homeserver renders the event again.
     pub fingerprint: String,
-    pub thread: Option<EventId>,
+    pub relation: Relation,
     pub body: Body,
 }
 
 #[derive(Debug)]
 pub enum Body {
-    Message(Message),
+    Message(Box<Message>),
     /// `None` if it is not Megolm, or names no session.
     Encrypted(Option<Ciphertext>),
-    Redaction(EventId),
+    /// A redaction or a ❌, with its target.
+    Cancel(EventId),
+    /// The room was replaced by this one.
+    Upgrade(RoomId),
     Membership {
         user: UserId,
         membership: Membership,
@@ -51,7 +56,7 @@ pub struct Ciphertext {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Membership {
-    Invite,
+    Invite { is_direct: bool },
     Join,
     Gone,
 }
@@ -73,24 +78,38 @@ pub fn session_hash(session_id: &str) -> String {
     digest(&[session_id])
 }
 
+impl Body {
+    /// Of a message or a reaction, whether it came in the clear or was decrypted.
+    pub fn read(event_type: &str, content: &Value) -> Self {
+        let body = match event_type {
+            // Anyone's text reaches two parsers here, and a panic in either would stall every room.
+            "m.room.message" => catch_unwind(|| Message::read(content)).ok().flatten().map(Box::new).map(Self::Message),
+            "m.reaction" => Relation::of(content).crosses_out.map(Self::Cancel),
+            _ => None,
+        };
+        body.unwrap_or(Self::Inert)
+    }
+}
+
 impl Event {
     /// `None` if the event is malformed.
     pub fn parse(json: &str) -> Option<Self> {
         let wire: Wire = serde_json::from_str(json).ok()?;
         let content = Some(wire.content.get()).filter(|content| content.len() <= MAX_CONTENT_BYTES)?;
         let content = Value::Object(serde_json::from_str(content).ok()?);
-        let thread = Relation::of(&content).thread;
+        let relation = Relation::of(&content);
         let body = match (wire.r#type.as_str(), wire.state_key.as_deref()) {
-            ("m.room.message", None) => Message::read(&content).map_or(Body::Inert, Body::Message),
+            ("m.room.message", None) => Body::read(&wire.r#type, &content),
             ("m.room.encrypted", None) if content.as_object()?.is_empty() => Body::Inert,
             ("m.room.encrypted", None) => Body::Encrypted(ciphertext(&wire, &content)),
-            ("m.reaction", None) => Body::Inert,
+            ("m.reaction", None) => Body::read(&wire.r#type, &content),
+            ("m.room.tombstone", Some("")) => Body::Upgrade(content["replacement_room"].as_str()?.parse().ok()?),
             ("m.room.redaction", None) => {
-                Body::Redaction(wire.redacts.as_ref().unwrap_or(&content["redacts"]).as_str()?.parse().ok()?)
+                Body::Cancel(wire.redacts.as_ref().unwrap_or(&content["redacts"]).as_str()?.parse().ok()?)
             }
             ("m.room.member", Some(user)) => {
                 let membership = match content["membership"].as_str()? {
-                    "invite" => Membership::Invite,
+                    "invite" => Membership::Invite { is_direct: content["is_direct"] == true },
                     "join" => Membership::Join,
                     _ => Membership::Gone,
                 };
@@ -102,7 +121,7 @@ impl Event {
         };
         let Wire { event_id: id, room_id: room, sender, origin_server_ts: sent_at, .. } = wire;
         let fingerprint = digest(&[&id, &room, &sender, &wire.r#type, &sent_at.0.to_string()]);
-        Some(Self { id, room, sender, sent_at, fingerprint, thread, body })
+        Some(Self { id, room, sender, sent_at, fingerprint, relation, body })
     }
 }
 
@@ -117,4 +136,10 @@ fn ciphertext(wire: &Wire, content: &Value) -> Option<Ciphertext> {
         "content": content,
     });
     Some(Ciphertext { session_hash: session_hash(session), json: Private(json.to_string()) })
+}
+
+pub struct Invite {
+    pub room: RoomId,
+    pub inviter: UserId,
+    pub is_direct: bool,
 }

@@ -4,7 +4,15 @@ use serde::{Deserialize, Serialize};
 use strum::{Display, EnumString, IntoStaticStr};
 use uuid::Uuid;
 
-use super::{EventId, Private, RoomId, Timestamp, UserId, agent::Agent, digest, limits::Limits, outgoing::Body};
+use super::{
+    EventId, RoomId, Timestamp, UserId,
+    agent::Agent,
+    digest,
+    file::{File, FileProblem},
+    limits::Limits,
+    message::Said,
+    outgoing::Body,
+};
 
 /// Who asked what of whom, and where the answer goes.
 #[derive(Clone, Debug, sqlx::FromRow)]
@@ -32,9 +40,9 @@ impl Mention {
         digest(&[&self.room_id, &self.ghost_mxid, self.thread_root.as_deref().unwrap_or(&self.sender_mxid)])
     }
 
-    /// The same on every attempt, so that an agent can recognise a request.
-    pub fn a2a_message_id(&self) -> Uuid {
-        Uuid::new_v5(&Uuid::NAMESPACE_URL, digest(&[&self.matrix_event_id, &self.ghost_mxid]).as_bytes())
+    /// For the prompt or a later answer in `event`. The same on every attempt, so that an agent can recognise it.
+    pub fn a2a_message_id(&self, event: &EventId) -> Uuid {
+        Uuid::new_v5(&Uuid::NAMESPACE_URL, digest(&[event, &self.ghost_mxid]).as_bytes())
     }
 
     /// The checks that are made at admission and again before the call.
@@ -50,7 +58,14 @@ impl Mention {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Prompt {
-    pub text: Private<String>,
+    #[serde(flatten)]
+    pub said: Said,
+    /// The message that it replies to, which is fetched for the call and never stored.
+    pub quotes: Option<EventId>,
+    /// It names no ghost, and counts only because the room is a chat of two.
+    pub is_direct: bool,
+    /// Random, and erased with the prompt. It hides what is hashed with it.
+    pub salt: String,
 }
 
 /// A job that a worker can advance.
@@ -60,6 +75,7 @@ pub struct Job {
     pub target_fingerprint: String,
     pub prompt: Prompt,
     pub state: JobState,
+    pub turn_began_at: Timestamp,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,10 +84,33 @@ pub enum JobState {
     Pending,
     /// The agent may have been called.
     Prepared,
-    AwaitingTask {
-        task_id: String,
-        called_at: Timestamp,
+    AwaitingTask(KnownTask),
+    AwaitingInput {
+        task: KnownTask,
+        asked_at: Timestamp,
     },
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct KnownTask {
+    pub id: String,
+    pub context: Option<String>,
+    /// When its clock started, not counting the waits for input.
+    pub called_at: Timestamp,
+    /// The question that was last put to the asker.
+    pub question_id: Option<String>,
+}
+
+/// Something that a job's agent is to be told, at most once.
+#[derive(Clone, Debug)]
+pub struct Control {
+    pub id: i64,
+    pub event: EventId,
+    pub arrived_as: Arrival,
+    /// An earlier worker may have sent it.
+    pub was_prepared: bool,
+    /// The asker's answer to a question, or `None` for a cancel.
+    pub answer: Option<Prompt>,
 }
 
 /// The A2A context that a conversation keeps.
@@ -90,7 +129,10 @@ pub struct AgentIds {
 }
 
 pub enum Outcome {
-    Answer(Vec<Body>),
+    Answer {
+        bodies: Vec<Body>,
+        files: Vec<File>,
+    },
     /// Told in Sotto's own words.
     Ended(JobEnd),
 }
@@ -103,9 +145,9 @@ pub enum JobEnd {
 
     AgentFailed,
     AgentRejected,
-    AgentCancelled,
+    Cancelled,
     AuthRequired,
-    InputRequired,
+    InputTimeout,
 
     SenderNotAllowed,
     AgentRemoved,
@@ -120,6 +162,12 @@ pub enum JobEnd {
     GlobalCapacity,
     SenderRate,
     RoomRate,
+    FollowUpCap,
+    NotDirect,
+    FileTooLarge,
+    FileType,
+    FileUnavailable,
+    FileDamaged,
 
     AcknowledgementLost,
     Restored,
@@ -134,18 +182,26 @@ pub enum JobEnd {
     ReplyUndeliverable,
 }
 
+impl From<FileProblem> for JobEnd {
+    fn from(problem: FileProblem) -> Self {
+        match problem {
+            FileProblem::TooLarge => Self::FileTooLarge,
+            FileProblem::Type => Self::FileType,
+        }
+    }
+}
+
 impl JobEnd {
     /// The job's terminal state, and the `outcome` of its audit record.
     pub fn verdict(self) -> (&'static str, &'static str) {
         use JobEnd::*;
         match self {
             Answered | EmptyAnswer => ("delivered", "ok"),
-            AgentFailed | AgentRejected | AuthRequired | InputRequired => ("delivered", "failed"),
-            AgentCancelled => ("delivered", "cancelled"),
+            AgentFailed | AgentRejected | AuthRequired => ("delivered", "failed"),
+            Cancelled | InputTimeout => ("delivered", "cancelled"),
             SenderNotAllowed | AgentRemoved | TargetChanged | GhostNotInRoom | ClearInEncryptedRoom | Stale
-            | TooOld | BeforeRestore | UnknownOriginal | RoomCapacity | GlobalCapacity | SenderRate | RoomRate => {
-                ("denied", "denied")
-            }
+            | TooOld | BeforeRestore | UnknownOriginal | RoomCapacity | GlobalCapacity | SenderRate | RoomRate
+            | FollowUpCap | NotDirect | FileTooLarge | FileType | FileUnavailable | FileDamaged => ("denied", "denied"),
             AcknowledgementLost | Restored => ("ambiguous", "ambiguous"),
             AgentUnreachable | CardUnusable | AgentRefused | ResponseUnreadable | ResponseTooLarge | TaskLost
             | TaskTimeout | ReplyUndeliverable => ("dead", "dead"),

@@ -2,18 +2,39 @@
 
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{EventId, Private, UserId, addressing};
+use super::{EventId, Private, UserId, addressing, file::Attachment};
 
 /// The stable and the unstable name of the flag that marks a program's message (MSC3955).
 pub const AUTOMATED_FLAGS: [&str; 2] = ["m.automated", "org.matrix.msc1767.automated"];
 
 #[derive(Clone, Debug)]
 pub struct Message {
-    pub text: Private<String>,
+    pub said: Said,
     pub addressed: BTreeSet<UserId>,
     pub relation: Relation,
+}
+
+/// The words and the file of any message.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Said {
+    pub text: Private<String>,
+    pub attachment: Option<Attachment>,
+}
+
+impl Said {
+    pub fn read(content: &Value) -> Option<Self> {
+        let (body, attachment) = (content["body"].as_str()?, Attachment::read(content));
+        let text = match &attachment {
+            // The body of a file is a caption only if it is not the file's name.
+            Some(attachment) if attachment.name.0 == body => "",
+            _ if content["m.relates_to"]["m.in_reply_to"].is_object() => without_reply_fallback(body),
+            _ => body,
+        };
+        Some(Self { text: Private(text.trim_end().trim_start_matches(['\r', '\n']).into()), attachment })
+    }
 }
 
 /// Relations travel in the clear, so they may choose a conversation but never authorise anything.
@@ -22,6 +43,7 @@ pub struct Relation {
     pub thread: Option<EventId>,
     pub replies_to: Option<EventId>,
     pub replaces: Option<EventId>,
+    pub crosses_out: Option<EventId>,
 }
 
 impl Relation {
@@ -30,7 +52,9 @@ impl Relation {
         let target = |relation: &Value| relation["event_id"].as_str()?.parse().ok();
         let typed = |rel_type: &str| target(relation).filter(|_| relation["rel_type"] == rel_type);
         let replies_to = target(&relation["m.in_reply_to"]).filter(|_| relation["is_falling_back"] != true);
-        Self { thread: typed("m.thread"), replies_to, replaces: typed("m.replace") }
+        let is_cross = relation["key"].as_str().is_some_and(|key| key.trim_end_matches('\u{fe0f}') == "❌");
+        let crosses_out = typed("m.annotation").filter(|_| is_cross);
+        Self { thread: typed("m.thread"), replies_to, replaces: typed("m.replace"), crosses_out }
     }
 }
 
@@ -45,18 +69,12 @@ impl Message {
         if is_automated(event_content) || is_automated(content) {
             return None;
         }
-        if !matches!(content["msgtype"].as_str()?, "m.text" | "m.emote") {
-            return None;
-        }
-        let mut body = content["body"].as_str()?;
-        if relation.replies_to.is_some() {
-            body = without_reply_fallback(body);
-        }
+        let said = Said::read(content)?;
         let html = content["formatted_body"].as_str().filter(|_| content["format"] == "org.matrix.custom.html");
-        let mut addressed = html.map_or_else(|| addressing::in_plain_text(body), addressing::in_html);
+        let mut addressed = html.map_or_else(|| addressing::in_plain_text(&said.text.0), addressing::in_html);
         let listed = content["m.mentions"]["user_ids"].as_array().into_iter().flatten();
         addressed.extend(listed.filter_map(|user| user.as_str()?.parse().ok()));
-        Some(Self { text: Private(body.trim().into()), addressed, relation })
+        Some(Self { said, addressed, relation })
     }
 }
 
@@ -109,6 +127,6 @@ mod tests {
             "msgtype": "m.text", "body": "> <@c:x> a secret\n> of two lines\n\n@a:x why?",
             "m.relates_to": {"m.in_reply_to": {"event_id": "$earlier"}},
         });
-        assert_eq!(Message::read(&reply).unwrap().text.0, "@a:x why?");
+        assert_eq!(Message::read(&reply).unwrap().said.text.0, "@a:x why?");
     }
 }

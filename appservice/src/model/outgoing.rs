@@ -3,16 +3,33 @@
 use serde_json::{Value, json};
 use strum::{Display, EnumString};
 
-use super::{Private, job::Mention, message::AUTOMATED_FLAGS};
+use super::{EventId, Private, UserId, file::File, message::AUTOMATED_FLAGS};
 
 /// The key, beside the content and outside its encryption, by which a sent event can be found again.
 pub const MARKER_KEY: &str = "sotto.marker";
+/// An edit repeats this much of its text for clients that do not apply edits.
+const EDIT_FALLBACK_CHARS: usize = 200;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum Kind {
-    /// An admitted job's answer or failure. Never rate-limited.
+    /// The turn's placeholder, or an edit of it.
+    Status,
+    Progress,
+    Question,
+    /// The truth about a control that did not go as asked.
+    Remark,
+    /// The start of the answer, or the failure. It replaces the placeholder, if there is one.
     Outcome,
+    /// The rest of the outcome.
+    Sequel,
+    Pin,
+    Unpin,
+    /// The delayed event that speaks if Sotto stops.
+    Arm,
+    Disarm,
+    Welcome,
+    /// The only kind that is rate-limited, with `Refusal`.
     Notice,
     /// The one clear message that an encrypted room ever gets, when there is no sidecar.
     Refusal,
@@ -29,26 +46,62 @@ impl Body {
     pub fn plain(text: impl Into<String>) -> Self {
         Self { plain: Private(text.into()), html: None }
     }
+}
 
-    /// An automated `m.notice` that mentions nobody, as a reply to `prompt` if there is one.
-    pub fn content(&self, prompt: Option<&Mention>) -> Private<Value> {
-        let mut content = json!({ "msgtype": "m.notice", "body": self.plain, "m.mentions": {} });
+/// The content of an `m.room.message`. It is always marked automated, and says whom it mentions.
+#[derive(Clone, Debug)]
+pub struct Content(pub Private<Value>);
+
+impl Content {
+    /// An `m.notice`, which notifies nobody.
+    pub fn notice(body: &Body) -> Self {
+        let mut content = json!({ "msgtype": "m.notice", "body": body.plain, "m.mentions": {} });
         for flag in AUTOMATED_FLAGS {
             content[flag] = true.into();
         }
-        if let Some(html) = &self.html {
+        if let Some(html) = &body.html {
             content["format"] = "org.matrix.custom.html".into();
             content["formatted_body"] = json!(html);
         }
-        if let Some(prompt) = prompt {
-            let mut relation = json!({ "m.in_reply_to": { "event_id": prompt.matrix_event_id } });
-            if let Some(root) = &prompt.thread_root {
-                relation["rel_type"] = "m.thread".into();
-                relation["event_id"] = json!(root);
-                relation["is_falling_back"] = false.into();
-            }
-            content["m.relates_to"] = relation;
+        Self(Private(content))
+    }
+
+    pub fn words(text: &str) -> Self {
+        Self::notice(&Body::plain(text))
+    }
+
+    /// Without its address, which the upload gives it.
+    pub fn file(file: &File) -> Self {
+        let msgtype = if file.media_type.0.starts_with("image/") { "m.image" } else { "m.file" };
+        let info = json!({ "mimetype": file.media_type, "size": file.bytes.0.len() });
+        Self::words(&file.name.0).with("msgtype", msgtype).with("filename", json!(file.name)).with("info", info)
+    }
+
+    pub fn notifying(self, user: &UserId) -> Self {
+        self.with("msgtype", "m.text").with("m.mentions", json!({ "user_ids": [user] }))
+    }
+
+    pub fn replying(self, event: &EventId, thread: Option<&EventId>) -> Self {
+        let mut relation = json!({ "m.in_reply_to": { "event_id": event } });
+        if let Some(root) = thread {
+            relation["rel_type"] = "m.thread".into();
+            relation["event_id"] = json!(root);
+            relation["is_falling_back"] = false.into();
         }
-        Private(content)
+        self.with("m.relates_to", relation)
+    }
+
+    /// An edit that makes this the content of `original`, which keeps its own relation.
+    pub fn replacing(mut self, original: &EventId) -> Self {
+        self.0.0.as_object_mut().and_then(|content| content.remove("m.relates_to"));
+        let fallback: String =
+            self.0.0["body"].as_str().unwrap_or_default().chars().take(EDIT_FALLBACK_CHARS).collect();
+        let relation = json!({ "rel_type": "m.replace", "event_id": original });
+        Self::words(&format!("* {fallback}")).with("m.new_content", self.0.0).with("m.relates_to", relation)
+    }
+
+    pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {
+        self.0.0[key] = value.into();
+        self
     }
 }

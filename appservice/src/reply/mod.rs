@@ -1,106 +1,73 @@
-//! The fourth stage, and the one path by which anything is said in a room: once, and never in the
-//! clear unless the homeserver has just said that the room is not encrypted.
+//! The fourth stage: what the ledger has to say reaches its room.
 
-use std::{sync::Arc, time::Duration};
+mod send;
+
+use std::{future::pending, sync::Arc, time::Duration};
+
+use futures_util::{StreamExt, stream};
+use tokio::time::sleep;
 
 use crate::{
     clock,
     context::{Context, Setback},
     dispatch::insist,
-    homeserver::Room,
-    ledger::{Leased, Outgoing},
-    model::{
-        EventId, Timestamp,
-        job::Arrival,
-        outgoing::{Kind, MARKER_KEY},
-    },
-    sidecar::Audience,
+    ledger::{Delivery, Leased, Outgoing, Standing},
+    model::outgoing::Kind,
 };
 
-/// The homeserver remembers a transaction ID for 24 hours.
-const DEDUPLICATION_LASTS: Duration = Duration::from_hours(23);
-/// How far apart the homeserver's clock and this one may be.
-const CLOCK_SKEW: Duration = Duration::from_hours(1);
-/// Pages of 100 of the ghost's own messages. Past this, a message is given up rather than risked twice.
-const MAX_PAGES_SEARCHED: usize = 1_000;
 const NOTICES_LAST: Duration = Duration::from_hours(1);
-
-enum Delivery {
-    Sent(EventId),
-    Impossible(&'static str),
-}
+/// What merely adorns a job must not keep its answer waiting.
+const MAX_FAILURES_OF_AN_EXTRA: u32 = 3;
+const CONCURRENT_RESTARTS: usize = 8;
 
 pub async fn deliver(context: Arc<Context>, message: Leased<Outgoing>) -> Result<(), Setback> {
     let outgoing = &message.work;
-    let lasts = if outgoing.kind == Kind::Notice { NOTICES_LAST } else { context.config.limits.retention };
-    let cause = match send(&context, outgoing).await {
-        Ok(Delivery::Sent(event)) => return Ok(insist(|| context.ledger.sent(&message, &event, clock::now())).await?),
-        Ok(Delivery::Impossible(cause)) => cause.to_owned(),
-        Err(setback) if setback.is_final() || outgoing.created_at + lasts < clock::now() => setback.to_string(),
+    let is_hopeless = match outgoing.kind {
+        Kind::Pin | Kind::Arm => message.lease.failures >= MAX_FAILURES_OF_AN_EXTRA,
+        Kind::Notice | Kind::Welcome => outgoing.created_at + NOTICES_LAST < clock::now(),
+        _ => outgoing.created_at + context.config.limits.retention < clock::now(),
+    };
+    let delivery = match attempt(&context, outgoing).await {
+        Ok(delivery) => delivery,
+        Err(setback) if setback.is_final() || is_hopeless => {
+            tracing::warn!(room = %outgoing.room_id, ghost = %outgoing.ghost_mxid, kind = %outgoing.kind, "not sent: {setback}");
+            Delivery::Impossible
+        }
         Err(setback) => return Err(setback),
     };
-    tracing::warn!(room = %outgoing.room_id, ghost = %outgoing.ghost_mxid, "a message cannot be sent: {cause}");
-    Ok(context.ledger.undeliverable(&message, clock::now()).await?)
+    Ok(insist(|| context.ledger.settle(&message, &delivery, clock::now())).await?)
 }
 
-async fn send(context: &Context, outgoing: &Outgoing) -> Result<Delivery, Setback> {
-    let Outgoing { room_id, ghost_mxid: ghost, marker, device_id, .. } = outgoing;
-    let room = context.homeserver.room(room_id, ghost);
-    if let Some(first_attempt_at) = outgoing.first_attempt_at {
-        let same_device = device_id.is_some() && *device_id == outgoing.pinned_device_id;
-        let is_deduplicated =
-            same_device && (first_attempt_at..first_attempt_at + DEDUPLICATION_LASTS).contains(&clock::now());
-        if !is_deduplicated && let Some(found) = search(room, marker, first_attempt_at).await? {
-            return Ok(found);
-        }
+async fn attempt(context: &Context, outgoing: &Outgoing) -> Result<Delivery, Setback> {
+    if outgoing.standing == Some(Standing::Invited) {
+        return Err(Setback::waiting_for("the ghost to join"));
     }
-    let (event_type, mut content) = match (must_seal(context, outgoing).await?, &context.sidecar) {
-        (false, _) => ("m.room.message", outgoing.content().0.clone()),
-        (true, Some(sidecar)) => {
-            let settings_version = outgoing.settings_version.as_deref().unwrap_or_default();
-            let audience = Audience { ghost, room: room_id, triggered_at: outgoing.triggered_at, settings_version };
-            let (sealed, device) = sidecar.seal(audience, outgoing.content()).await?;
-            if Some(&device) != device_id.as_ref() {
-                context.ledger.record_device(ghost, Some(&device)).await?;
-                return Err(Setback::waiting_for("a new attempt under the ghost's new device"));
+    match (outgoing.kind, &outgoing.placeholder, &outgoing.armed) {
+        (Kind::Pin | Kind::Unpin, Some(placeholder), _) => {
+            let _alone = context.pinning.lock().await;
+            let room = context.homeserver.room(&outgoing.room_id, &outgoing.ghost_mxid);
+            room.set_pinned(placeholder, outgoing.kind == Kind::Pin).await?;
+        }
+        (Kind::Disarm, _, Some(delay)) => context.homeserver.update_delayed(delay, "cancel").await?,
+        (Kind::Pin | Kind::Unpin | Kind::Disarm, ..) => {}
+        _ => return send::send(context, outgoing).await,
+    }
+    Ok(Delivery::Done)
+}
+
+/// While Sotto runs, it keeps restarting the timers of the delayed events that would say that it does not.
+pub async fn keep_outage_notices_back(context: Arc<Context>) {
+    let Some(delay) = context.config.conduct.outage_notice_after else { return pending().await };
+    loop {
+        let restart = async |delay_id: String| {
+            // One that has fired is gone, and there is nothing to be done about it.
+            if let Err(error) = context.homeserver.update_delayed(&delay_id, "restart").await {
+                tracing::debug!("an outage notice was not held back: {error}");
             }
-            ("m.room.encrypted", sealed)
-        }
-        (true, None) if outgoing.arrived_as == Some(Arrival::Encrypted) => {
-            return Err(Setback::waiting_for("a sidecar"));
-        }
-        (true, None) => return Ok(Delivery::Impossible("the room is encrypted and no sidecar is configured")),
-    };
-    content[MARKER_KEY] = marker.as_str().into();
-    Ok(Delivery::Sent(room.send(event_type, marker, device_id.as_deref(), &content).await?))
-}
-
-async fn must_seal(context: &Context, outgoing: &Outgoing) -> Result<bool, Setback> {
-    if outgoing.kind == Kind::Refusal && context.sidecar.is_none() {
-        return Ok(false);
+        };
+        stream::iter(context.ledger.armed().await.unwrap_or_default())
+            .for_each_concurrent(CONCURRENT_RESTARTS, restart)
+            .await;
+        sleep(delay / 3).await;
     }
-    if outgoing.arrived_as == Some(Arrival::Encrypted) || outgoing.encrypted_since.is_some() {
-        return Ok(true);
-    }
-    let is_encrypted = context.homeserver.room(&outgoing.room_id, &outgoing.ghost_mxid).is_encrypted().await?;
-    if is_encrypted {
-        context.ledger.remember_encrypted(&outgoing.room_id, clock::now()).await?;
-    }
-    Ok(is_encrypted)
-}
-
-/// Looks for an earlier attempt's event. `None` means that there is none.
-async fn search(room: Room<'_>, marker: &str, first_attempt_at: Timestamp) -> Result<Option<Delivery>, Setback> {
-    let mut cursor = None;
-    for _ in 0..MAX_PAGES_SEARCHED {
-        let page = room.own_messages_before(cursor.as_deref()).await?;
-        if let Some(event) = page.marked(marker) {
-            return Ok(Some(Delivery::Sent(event)));
-        }
-        if page.end.is_none() || page.events().iter().any(|event| event.sent_at + CLOCK_SKEW < first_attempt_at) {
-            return Ok(None);
-        }
-        cursor = page.end;
-    }
-    Ok(Some(Delivery::Impossible("it may have been sent already, too far back to find")))
 }

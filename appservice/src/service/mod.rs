@@ -4,6 +4,7 @@ pub mod admin;
 mod health;
 mod housekeeping;
 mod neighbours;
+mod profiles;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -21,7 +22,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{clock, config::Config, context::Context, delegate, derive, dispatch, intake, reply, telemetry};
 
 /// Joins are heavy for the homeserver.
-const CONCURRENT_INVITATIONS: usize = 8;
+const CONCURRENT_REVIEWS: usize = 8;
 const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
@@ -46,10 +47,19 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     replying.spawn(dispatch::run(context.clone(), concurrency, stop_replying.clone(), reply::deliver));
     background.spawn(dispatch::run(
         context.clone(),
-        CONCURRENT_INVITATIONS,
+        CONCURRENT_REVIEWS,
         CancellationToken::new(),
-        intake::invitations::handle,
+        intake::memberships::review,
     ));
+    background.spawn(dispatch::run(
+        context.clone(),
+        CONCURRENT_REVIEWS,
+        CancellationToken::new(),
+        intake::moderators::check,
+    ));
+    background.spawn(reply::keep_outage_notices_back(context.clone()));
+    background.spawn(profiles::keep_current(context.clone()));
+    background.spawn(housekeeping::stay_sole_owner(context.clone()));
     background.spawn(intake::catch_up::run(context.clone(), caught_up));
     background.spawn(neighbours::watch_homeserver(context.clone()));
     background.spawn(neighbours::keep_ghosts_ready(context.clone()));

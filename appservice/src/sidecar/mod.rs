@@ -12,7 +12,7 @@ use tonic::{
 };
 
 use crate::clock;
-use crate::model::{Private, RoomId, Timestamp, UserId, event::session_hash, message::Message};
+use crate::model::{Private, RoomId, Timestamp, UserId, event::session_hash};
 
 /// Above the sidecar's own wait for the homeserver.
 const CALL_TIMEOUT: Duration = Duration::from_secs(90);
@@ -28,9 +28,9 @@ impl From<tonic::Status> for Error {
 }
 
 impl Error {
-    /// This one ghost cannot work until its operator acts.
+    /// This one ghost cannot work, though the others may.
     pub fn ghost_is_stopped(&self) -> bool {
-        self.0.code() == Code::FailedPrecondition
+        matches!(self.0.code(), Code::FailedPrecondition | Code::DataLoss)
     }
 
     pub fn is_final(&self) -> bool {
@@ -58,8 +58,8 @@ pub struct Look {
 }
 
 pub struct Plaintext {
-    /// `None` if it is no message, or one that invokes nothing.
-    pub message: Option<Message>,
+    pub event_type: String,
+    pub content: Private<Value>,
     pub message_index: u32,
 }
 
@@ -132,6 +132,19 @@ impl Sidecar {
         if openings.len() == events.len() { Ok(openings) } else { Err(Error::malformed()) }
     }
 
+    /// The encrypted bytes, and the `file` object that opens them, without its `url`.
+    pub async fn seal_attachment(&self, bytes: Private<Vec<u8>>) -> Result<(Vec<u8>, Private<Value>)> {
+        let sealed = self.0.clone().seal_attachment(proto::Attachment { data: bytes.0 }).await?.into_inner();
+        let file = serde_json::from_str(&sealed.file).map_err(|_| Error::malformed())?;
+        Ok((sealed.data, Private(Value::Object(file))))
+    }
+
+    /// The error is final if the bytes do not match the hash.
+    pub async fn open_attachment(&self, data: Vec<u8>, file: &Private<Value>) -> Result<Private<Vec<u8>>> {
+        let sealed = proto::SealedAttachment { data, file: file.0.to_string() };
+        Ok(Private(self.0.clone().open_attachment(sealed).await?.into_inner().data))
+    }
+
     /// Starts the reads that a seal will need. A failure here is met again by the seal.
     pub fn prepare_room(&self, audience: Audience) {
         let (mut client, audience) = (self.0.clone(), proto::Audience::from(audience));
@@ -152,9 +165,8 @@ fn read_opening(opening: proto::Opening) -> Option<Opening> {
     Some(match opening.result? {
         opening::Result::Unopened(reason) => Err(reason.try_into().ok()?),
         opening::Result::Plaintext(plaintext) => {
-            let content =
-                serde_json::from_str(&plaintext.content).ok().filter(|_| plaintext.event_type == "m.room.message");
-            Ok(Plaintext { message: content.as_ref().and_then(Message::read), message_index: plaintext.message_index })
+            let content = Private(serde_json::from_str(&plaintext.content).unwrap_or_default());
+            Ok(Plaintext { event_type: plaintext.event_type, content, message_index: plaintext.message_index })
         }
     })
 }

@@ -92,7 +92,11 @@ impl Section<'_> {
     }
 
     /// Runs `read` over each table `[key.NAME]`.
-    pub fn tables<T>(&mut self, key: &'static str, mut read: impl FnMut(Name, &mut Section) -> Option<T>) -> Vec<T> {
+    pub fn tables<N: Setting, T>(
+        &mut self,
+        key: &'static str,
+        mut read: impl FnMut(N, &mut Section) -> Option<T>,
+    ) -> Vec<T> {
         self.known.push(key);
         let Some(item) = self.table.get(key) else { return Vec::new() };
         let Some(table) = item.as_table_like() else {
@@ -102,7 +106,7 @@ impl Section<'_> {
         let parent = self.child(key, table);
         let read_one = |(name, item): (&str, &Item)| {
             let table = item.as_table_like().ok_or_else(|| format!("expected a table, like [{key}.{name}]"));
-            let named = table.and_then(|table| Ok((Name::parse(name)?, table)));
+            let named = table.and_then(|table| Ok((N::parse(name)?, table)));
             let (valid_name, table) = named.map_err(|problem| parent.reject(name, &problem)).ok()?;
             parent.child(name, table).run(|section| read(valid_name, section))
         };
@@ -201,7 +205,7 @@ mod tests {
     fn read(text: &str) -> Result<(Duration, Vec<Url>), String> {
         let read = |top: &mut Section| {
             let wait = top.or("key_wait", Duration::from_secs(1));
-            Some((wait, top.tables("agents", |_, agent| agent.required("url"))))
+            Some((wait, top.tables("agents", |_: Name, agent| agent.required("url"))))
         };
         SettingsFile::parse("x.toml".into(), text.into()).and_then(|file| file.read(read)).map_err(|e| e.to_string())
     }

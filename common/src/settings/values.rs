@@ -2,6 +2,7 @@
 
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
+use reqwest::header::HeaderName;
 use secrecy::SecretString;
 use tracing::level_filters::LevelFilter;
 use url::Url;
@@ -68,6 +69,12 @@ impl Setting for SocketAddr {
 impl Setting for LevelFilter {
     fn parse(text: &str) -> Result<Self, String> {
         text.parse().map_err(|_| expected("error, warn, info, debug or trace"))
+    }
+}
+
+impl Setting for HeaderName {
+    fn parse(text: &str) -> Result<Self, String> {
+        text.parse().map_err(|_| expected("the name of an HTTP header"))
     }
 }
 

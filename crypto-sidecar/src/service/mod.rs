@@ -1,5 +1,6 @@
 //! The gRPC service: checks a request, hands it to its ghost's owner, and maps the result.
 
+mod attachments;
 mod registry;
 
 use std::{sync::Arc, time::Duration};
@@ -91,6 +92,14 @@ impl Crypto for Service {
         Ok(Response::new(ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() }).await?))
     }
 
+    async fn seal_attachment(&self, request: Request<proto::Attachment>) -> Reply<proto::SealedAttachment> {
+        off_thread(|| attachments::seal(request.into_inner())).await
+    }
+
+    async fn open_attachment(&self, request: Request<proto::SealedAttachment>) -> Reply<proto::Attachment> {
+        off_thread(|| attachments::open(request.into_inner())).await
+    }
+
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
         let mut status = proto::StatusResponse::default();
         for (ghost, condition) in self.0.conditions() {
@@ -112,6 +121,12 @@ impl Service {
     }
 }
 
+/// Megabytes of cipher work would hold up every ghost.
+async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Option<T> + Send + 'static) -> Reply<T> {
+    let done = tokio::task::spawn_blocking(work).await.ok().flatten();
+    done.map(Response::new).ok_or_else(|| Status::invalid_argument("the file does not match its key and hash"))
+}
+
 fn room_id(text: &str) -> Result<OwnedRoomId, Status> {
     RoomId::parse(text).map_err(|_| Status::invalid_argument("that is not a room ID"))
 }
@@ -129,7 +144,8 @@ impl From<Fault> for Status {
                 }
                 status
             }
-            Fault::Store(_) | Fault::Busy => Self::unavailable(message),
+            Fault::Store(_) => Self::data_loss(message),
+            Fault::Busy => Self::unavailable(message),
         }
     }
 }

@@ -81,9 +81,9 @@ on_both_databases! {
     }
 
     async fn an_episode_whose_notice_finds_no_capacity_stays_silent(f) {
-        let refused: Vec<_> = (0..10).map(|n| f.clear(&format!("${n}"), &format!("@u{n}:y"), &[A])).collect();
+        let refused: Vec<_> = (0..15).map(|n| f.clear(&format!("${n}"), &format!("@u{n}:y"), &[A])).collect();
         f.push(&refused).await;
-        assert_eq!(f.send_all().await.len(), 10);
+        assert_eq!(f.send_all().await.len(), 15);
         assert_eq!(f.expire("$first").await, 0);
         f.wait(Duration::from_mins(10));
         assert_eq!(f.expire("$second").await, 0);

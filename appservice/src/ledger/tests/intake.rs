@@ -95,7 +95,7 @@ on_both_databases! {
             let invite = f.event(&format!("${id}"), inviter, "m.room.member", json!({ "membership": "invite" }));
             f.push(&[with(with(invite, "state_key", A), "room_id", format!("!{id}"))]).await;
         }
-        let states: Vec<_> = f.claim::<Invitation>().await.iter().map(|invitation| invitation.work.state).collect();
+        let states: Vec<_> = f.claim::<Review>().await.iter().map(|invitation| invitation.work.state).collect();
         assert_eq!(states, [Standing::Invited, Standing::Declining]);
         f.push(&[f.clear("$e", "@asker:x.evil", &[A])]).await;
         assert_eq!(f.jobs().await, ["$e sender_not_allowed"]);

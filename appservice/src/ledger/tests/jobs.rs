@@ -34,7 +34,7 @@ on_both_databases! {
         f.ledger.prepare_call(&mut job, "1", f.now).await.unwrap();
         for refused in [
             old.never_left(&stale, f.now).await,
-            old.task_accepted(&stale, &ids, f.now).await,
+            old.task_accepted(&stale, &ids, f.now).await.map(drop),
             old.conclude(&stale, &outcome, &ids, f.now).await,
             old.postpone(stale.lease, f.now, f.now).await,
         ] {
@@ -60,12 +60,12 @@ on_both_databases! {
         f.replace_process().await;
         let successor = f.claim::<Job>().await.remove(0).work;
         assert_eq!(successor.state, JobState::Prepared);
-        assert_eq!(f.column("SELECT a2a_message_id FROM bridge_delegations").await, [successor.mention.a2a_message_id().to_string()]);
+        assert_eq!(f.column("SELECT a2a_message_id FROM bridge_delegations").await, [successor.mention.a2a_message_id(&successor.mention.matrix_event_id).to_string()]);
     }
 
     async fn an_answers_parts_go_out_in_order_and_the_end_clears_all_content(f) {
         f.push(&[f.clear("$e", ASKER, &[A])]).await;
-        let answer = Outcome::Answer(["one", "two", "three"].map(Body::plain).into());
+        let answer = Outcome::Answer { bodies: ["one", "two", "three"].map(Body::plain).into(), files: Vec::new() };
         f.ledger.conclude(&f.claim().await[0], &answer, &AgentIds::default(), f.now).await.unwrap();
         assert_eq!(f.claim::<Outgoing>().await.len(), 1);
         f.replace_process().await;

@@ -21,6 +21,7 @@ macro_rules! on_both_databases {
     )*};
 }
 
+mod conversations;
 mod envelopes;
 mod intake;
 mod jobs;
@@ -38,9 +39,8 @@ use crate::model::{
     RoomId, Timestamp,
     agent::{Agent, Senders},
     envelope::{Attempt, Envelope, EnvelopeEnd, Next, Opened},
-    event::Event,
+    event::{self, Event},
     job::{AgentIds, Job, Outcome},
-    message::Message,
     outgoing::Body,
 };
 
@@ -64,7 +64,7 @@ fn rules() -> Rules {
     };
     let (_, agents) = watch::channel(Arc::new(Agents::from(["a", "b"].map(agent))));
     let namespace = Namespace { prefix: "agent-".into(), server: "x".into() };
-    Rules { limits: Limits::default(), namespace, agents, has_sidecar: true }
+    Rules { limits: Limits::default(), conduct: Conduct::default(), namespace, agents, has_sidecar: true }
 }
 
 fn room() -> RoomId {
@@ -78,7 +78,7 @@ fn addressed(ghosts: &[&str]) -> Value {
 /// An attempt that opened the envelope at `index` and found it addressed to `ghosts`.
 fn opened(envelope: Envelope, index: u32, ghosts: &[&str]) -> Attempt {
     let targets: Vec<_> = ghosts.iter().map(|ghost| ghost.parse().unwrap()).collect();
-    let request = Message::read(&addressed(ghosts)).zip(Some(targets)).filter(|_| !ghosts.is_empty());
+    let request = (!ghosts.is_empty()).then(|| (event::Body::read("m.room.message", &addressed(ghosts)), targets));
     Attempt { envelope, opened: Some(Opened { message_index: index, request }), next: Next::End(EnvelopeEnd::Opened) }
 }
 
@@ -109,7 +109,9 @@ impl Fixture {
             let rooms = [room(), "!second".parse().unwrap()].into();
             ledger.reconcile(&ghost.parse().unwrap(), rooms, &[], now).await.unwrap();
         }
-        Self { ledger, location, now, _folder: folder }
+        let fixture = Self { ledger, location, now, _folder: folder };
+        assert_eq!(fixture.send_all().await.len(), 2, "each room is welcomed once");
+        fixture
     }
 
     /// Opens the ledger as a new process, and returns the old one, which does not know that it was replaced.
@@ -170,7 +172,7 @@ impl Fixture {
     }
 
     async fn answer(&self, job: &Leased<Job>) {
-        let answer = Outcome::Answer(vec![Body::plain("the answer")]);
+        let answer = Outcome::Answer { bodies: vec![Body::plain("the answer")], files: Vec::new() };
         self.ledger.conclude(job, &answer, &AgentIds::default(), self.now).await.unwrap();
     }
 
@@ -178,9 +180,10 @@ impl Fixture {
     async fn send_all(&self) -> Vec<String> {
         let mut texts = Vec::new();
         while let Some(message) = self.ledger.claim::<Outgoing>(1, self.now).await.unwrap().leased.pop() {
-            texts.push(message.work.content().0["body"].as_str().unwrap().to_owned());
+            let content = message.work.content().0.0;
+            texts.push(content["body"].as_str().unwrap().to_owned());
             let event = format!("$sent{}", message.lease.id).parse().unwrap();
-            self.ledger.sent(&message, &event, self.now).await.unwrap();
+            self.ledger.settle(&message, &Delivery::Sent(event), self.now).await.unwrap();
         }
         texts
     }

@@ -12,7 +12,9 @@ use super::{Private, outgoing::Body};
 pub const MAX_BODY_BYTES: usize = 41_000;
 
 fn render(markdown: &str) -> Body {
-    Body { plain: Private(markdown.into()), html: html::from_markdown(markdown).map(Private) }
+    // If the parser panics on an answer, its plain text still arrives.
+    let html = std::panic::catch_unwind(|| html::from_markdown(markdown)).unwrap_or_default();
+    Body { plain: Private(markdown.into()), html: html.map(Private) }
 }
 
 fn serialized_size(body: &Body) -> usize {

@@ -1,5 +1,7 @@
 //! Splits Markdown that is too big for one event, in order and at sensible places.
 
+use std::panic::catch_unwind;
+
 use pulldown_cmark::{CodeBlockKind, Event, Tag};
 
 use super::{MAX_BODY_BYTES, parser, render, serialized_size};
@@ -16,7 +18,11 @@ pub fn split(markdown: &str) -> impl Iterator<Item = Body> {
         while !rest.is_empty() {
             let taken = rest.floor_char_boundary(window);
             let text = format!("{carry}{}", &rest[..taken]);
-            let cut = if taken == rest.len() { Cut::at(text.len()) } else { Cut::find(&text, carry.len()) };
+            let cut = if taken == rest.len() {
+                Cut::at(text.len())
+            } else {
+                catch_unwind(|| Cut::find(&text, carry.len())).unwrap_or(Cut::at(text.len()))
+            };
             let body = render(&format!("{}{}", text[..cut.at].trim_end_matches('\n'), cut.close));
             let size = serialized_size(&body);
             if size <= MAX_BODY_BYTES {

@@ -1,0 +1,118 @@
+//! Gathers what goes to the agent with a prompt: the message that it replies to, and files.
+//! Both are fetched for the call and never stored.
+
+use std::time::Duration;
+
+use serde_json::Value;
+use sotto_common::body::BodyError;
+
+use super::{Step, Stop, Worker, call::unreadable_room};
+use crate::{
+    context::{Context, Setback},
+    homeserver,
+    model::{
+        EventId, Private, Timestamp, catalogue,
+        event::{Body, Event},
+        file::{Attachment, File},
+        job::{JobEnd, Prompt},
+        message::Said,
+    },
+    sidecar::Look,
+};
+
+/// About three seconds of backoff, after which a file on a server that does not answer is given up.
+const MAX_FAILED_DOWNLOADS: u32 = 5;
+
+impl Worker {
+    pub(super) async fn gather(&self, prompt: &Prompt) -> Step<(Vec<Private<String>>, Vec<File>)> {
+        let (mut texts, mut attachments) = (Vec::new(), Vec::new());
+        if let Some(quoted) = &prompt.quotes {
+            let context = match self.quote(quoted).await? {
+                Some(Said { text, attachment }) => {
+                    attachments.extend(attachment);
+                    text.0.lines().fold(catalogue::QUOTE_LABEL.to_owned(), |quote, line| quote + "\n> " + line)
+                }
+                None => catalogue::QUOTE_UNAVAILABLE.into(),
+            };
+            texts.push(Private(context));
+        }
+        attachments.extend(prompt.said.attachment.clone());
+        if !prompt.said.text.0.is_empty() || attachments.is_empty() {
+            texts.push(prompt.said.text.clone());
+        }
+        let mut files = Vec::new();
+        for attachment in attachments {
+            files.push(self.fetch(attachment).await?);
+        }
+        Ok((texts, files))
+    }
+
+    pub(super) async fn asker_was_there(&self, at: Timestamp) -> Step<bool> {
+        let mention = &self.job.work.mention;
+        let room = self.context.homeserver.room(&mention.room_id, &mention.ghost_mxid);
+        Ok(room
+            .joined_at(&mention.sender_mxid)
+            .await
+            .map_err(unreadable_room)?
+            .is_some_and(|joined_at| joined_at <= at))
+    }
+
+    /// The message as it reads now. A ghost must not read for the asker what they could not read themselves.
+    async fn quote(&self, id: &EventId) -> Step<Option<Said>> {
+        let mention = &self.job.work.mention;
+        let fetched = match self.context.homeserver.room(&mention.room_id, &mention.ghost_mxid).event_and_edit(id).await
+        {
+            Err(error) if error.is_final() || matches!(error, homeserver::Error::Malformed) => None,
+            fetched => fetched?,
+        };
+        let Some((original, edit)) = fetched else { return Ok(None) };
+        let sent_at = original["origin_server_ts"].as_i64().map_or(Timestamp(0), Timestamp);
+        if !self.asker_was_there(sent_at).await? {
+            return Ok(None);
+        }
+        Ok(match edit {
+            Some(edit) => self.content_of(edit).await?.and_then(|content| Said::read(&content.0["m.new_content"])),
+            None => self.content_of(original).await?.and_then(|content| Said::read(&content.0)),
+        })
+    }
+
+    async fn content_of(&self, mut json: Value) -> Step<Option<Private<Value>>> {
+        let (Context { sidecar, config, .. }, mention) = (&*self.context, &self.job.work.mention);
+        let Some(event) = Event::parse(&json.to_string()) else { return Ok(None) };
+        let (Body::Encrypted(Some(ciphertext)), Some(sidecar)) = (event.body, sidecar) else {
+            return Ok((json["type"] == "m.room.message").then(|| Private(json["content"].take())));
+        };
+        // Ghosts share no keys with one another, so each opens what it said itself.
+        let reader = if config.shared.namespace.contains(&event.sender) { &event.sender } else { &mention.ghost_mxid };
+        // Authenticated, or anyone could have an old ciphertext read out by posting it again as their own.
+        let look = Look { synced_since: self.job.work.turn_began_at, authenticate: true, watch_for: Duration::ZERO };
+        match sidecar.open(reader, &mention.room_id, &[&ciphertext.json], look).await {
+            Err(error) if error.ghost_is_stopped() => Ok(None),
+            opened => Ok(opened?.pop().and_then(Result::ok).map(|plaintext| plaintext.content)),
+        }
+    }
+
+    async fn fetch(&self, Attachment { url, encryption, name, media_type }: Attachment) -> Step<File> {
+        let Context { homeserver, sidecar, config, .. } = &*self.context;
+        let downloaded =
+            match homeserver.download(&self.job.work.mention.ghost_mxid, &url.0, config.files.max_bytes).await {
+                Ok(Some(bytes)) => bytes,
+                Err(homeserver::Error::Body(BodyError::TooLarge(_))) => return Err(Stop::End(JobEnd::FileTooLarge)),
+                Err(error) if !error.is_final() && self.job.lease.failures < MAX_FAILED_DOWNLOADS => {
+                    return Err(error.into());
+                }
+                Ok(None) | Err(_) => return Err(Stop::End(JobEnd::FileUnavailable)),
+            };
+        let bytes = match (encryption, sidecar) {
+            (None, _) => Private(downloaded),
+            (Some(_), None) => return Err(Stop::End(JobEnd::FileUnavailable)),
+            (Some(key), Some(sidecar)) => {
+                sidecar.open_attachment(downloaded, &key).await.map_err(|error| match error.is_final() {
+                    true => Stop::End(JobEnd::FileDamaged),
+                    false => Setback::from(error).into(),
+                })?
+            }
+        };
+        config.files.admit(File { name, media_type, bytes }).map_err(|problem| Stop::End(problem.into()))
+    }
+}

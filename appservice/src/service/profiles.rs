@@ -1,0 +1,63 @@
+//! A ghost's name and avatar, from the settings or else from its agent's card.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result};
+use futures_util::{StreamExt, stream};
+use sha2::{Digest, Sha256};
+use tokio::time::sleep;
+
+use crate::{
+    context::Context,
+    model::{UserId, agent::Agent, digest},
+};
+
+/// An agent that is down has no card to read. Nothing waits for it.
+const RETRY: Duration = Duration::from_mins(1);
+const CONCURRENT_PROFILES: usize = 4;
+
+/// Sets each once per start or reload.
+pub async fn keep_current(context: Arc<Context>) {
+    let (mut agents, mut ready) = (context.agents.subscribe(), context.ready_ghosts.subscribe());
+    let mut tried: HashMap<UserId, bool> = HashMap::new();
+    loop {
+        let is_due = |agent: &&Arc<Agent>| ready.borrow().contains(&agent.ghost) && !tried.contains_key(&agent.ghost);
+        let due: Vec<_> = agents.borrow().values().filter(is_due).cloned().collect();
+        let results = stream::iter(due).map(|agent| attempt(&context, agent)).buffer_unordered(CONCURRENT_PROFILES);
+        tried.extend(results.collect::<Vec<_>>().await);
+        tokio::select! {
+            _ = agents.changed() => tried.clear(),
+            _ = ready.changed() => {}
+            () = sleep(RETRY) => tried.retain(|_, is_set| *is_set),
+        }
+    }
+}
+
+async fn attempt(context: &Context, agent: Arc<Agent>) -> (UserId, bool) {
+    let result = set(context, &agent)
+        .await
+        .inspect_err(|error| tracing::warn!(ghost = %agent.ghost, "its profile is not set: {error:#}"));
+    (agent.ghost.clone(), result.is_ok())
+}
+
+async fn set(context: &Context, agent: &Arc<Agent>) -> Result<()> {
+    let (Context { homeserver, ledger, a2a, .. }, ghost) = (context, &agent.ghost);
+    let card = a2a.card(agent).await?;
+    let name = agent.display_name.as_ref().or(Some(&card.name).filter(|name| !name.is_empty())).unwrap_or(&agent.name);
+    let avatar = match &agent.avatar {
+        Some(path) => Some(tokio::fs::read(path).await.with_context(|| format!("cannot read {}", path.display()))?),
+        None => card.icon().await,
+    };
+    // Each change is an event in every room, so none is made for nothing.
+    let profile = digest(&[name, &hex::encode(Sha256::digest(avatar.as_deref().unwrap_or_default()))]);
+    if ledger.has_profile(ghost, &profile).await? {
+        return Ok(());
+    }
+    homeserver.set_profile(ghost, "displayname", name).await?;
+    if let Some(avatar) = avatar {
+        let image = infer::get(&avatar).filter(|kind| kind.matcher_type() == infer::MatcherType::Image);
+        let url = homeserver.upload(ghost, image.context("the avatar is not an image")?.mime_type(), avatar).await?;
+        homeserver.set_profile(ghost, "avatar_url", &url).await?;
+    }
+    Ok(ledger.record_profile(ghost, &profile).await?)
+}

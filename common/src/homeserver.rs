@@ -53,7 +53,7 @@ impl Error {
     /// Whether the homeserver refused this very request, so that repeating it cannot help.
     pub fn is_final(&self) -> bool {
         ["M_FORBIDDEN", "M_NOT_FOUND", "M_TOO_LARGE", "M_BAD_JSON", "M_INVALID_PARAM"].iter().any(|code| self.is(code))
-            || matches!(self, Self::Status { status, errcode, .. } if errcode == "M_UNKNOWN" && status.is_client_error())
+            || matches!(self, Self::Status { status, errcode, .. } if *status == 413 || errcode == "M_UNKNOWN" && status.is_client_error())
     }
 
     /// How long the homeserver asked to be left alone.

@@ -82,6 +82,12 @@ impl Installation {
         }
     }
 
+    /// Adds lines to the end of sotto.toml, which is the table of the agent that was added last.
+    pub fn append_settings(&self, lines: &str) {
+        let path = self.dir.join("app/sotto.toml");
+        fs::write(&path, format!("{}{lines}\n", fs::read_to_string(&path).unwrap())).unwrap();
+    }
+
     /// Starts whichever program is down, and waits until both are ready.
     pub async fn start(&mut self) {
         self.sidecar.start();

@@ -8,10 +8,12 @@ use std::{
 use matrix_sdk::{
     Client, Room, SessionMeta, SessionTokens,
     authentication::matrix::MatrixSession,
-    config::SyncSettings,
+    config::{StoreConfig, SyncSettings},
     deserialized_responses::TimelineEvent,
-    ruma::{EventId, RoomId, UserId, events::room::member::MembershipState},
+    ruma::{EventId, RoomId, UserId, events::room::member::MembershipState, serde::Raw},
 };
+use matrix_sdk_common::cross_process_lock::CrossProcessLockConfig;
+use matrix_sdk_crypto::store::{CryptoStore, MemoryStore};
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
@@ -74,6 +76,7 @@ pub struct Person {
     /// Between this client and its homeserver.
     pub wire: Proxy,
     token: String,
+    keys: Arc<MemoryStore>,
     timeline: Arc<Mutex<Vec<Heard>>>,
     syncing: AbortOnDropHandle<()>,
 }
@@ -103,7 +106,10 @@ impl Person {
             ["user_id", "device_id", "access_token"].map(|key| login[key].as_str().unwrap().to_owned());
 
         let wire = Proxy::to(homeserver).await;
-        let client = Client::builder().homeserver_url(&wire.url).http_client(http()).build().await.unwrap();
+        let keys = Arc::new(MemoryStore::new());
+        let stores = StoreConfig::new(CrossProcessLockConfig::SingleProcess).crypto_store(keys.clone());
+        let client =
+            Client::builder().store_config(stores).homeserver_url(&wire.url).http_client(http()).build().await.unwrap();
         let meta = SessionMeta { user_id: UserId::parse(&id).unwrap(), device_id: device.as_str().into() };
         let tokens = SessionTokens { access_token: token.clone(), refresh_token: None };
         client.restore_session(MatrixSession { meta, tokens }).await.unwrap();
@@ -111,7 +117,7 @@ impl Person {
         client.sync_once(SyncSettings::new().timeout(Duration::ZERO)).await.unwrap();
         let timeline = Arc::<Mutex<Vec<Heard>>>::default();
         let syncing = AbortOnDropHandle::new(tokio::spawn(sync(client.clone(), timeline.clone())));
-        Self { id, device, client, wire, token, timeline, syncing }
+        Self { id, device, client, wire, token, keys, timeline, syncing }
     }
 
     pub async fn call(&self, method: Method, path: &str, body: Value) -> Value {
@@ -189,6 +195,13 @@ impl Person {
         self.room(room).send_raw("m.room.message", content).await.unwrap().response.event_id.into()
     }
 
+    /// Sends an event encrypted, even of a type that the client would send in the clear.
+    pub async fn send_encrypted(&self, room: &str, event_type: &str, content: Value) -> String {
+        let session = self.keys.get_outbound_group_session(&RoomId::parse(room).unwrap()).await.unwrap().unwrap();
+        let sealed = session.encrypt(event_type, &Raw::new(&content).unwrap().cast_unchecked()).await;
+        self.send_as_is(room, "m.room.encrypted", json!(sealed.content)).await
+    }
+
     /// Sends an event exactly as given.
     pub async fn send_as_is(&self, room: &str, event_type: &str, content: Value) -> String {
         let path = format!("rooms/{room}/send/{event_type}/{}", rand::random::<u64>());
@@ -260,6 +273,11 @@ pub fn mention(ghost: &str, text: &str) -> Value {
 /// `content`, in the thread of `root`.
 pub fn in_thread(root: &str, mut content: Value) -> Value {
     content["m.relates_to"] = json!({ "rel_type": "m.thread", "event_id": root, "is_falling_back": true, "m.in_reply_to": { "event_id": root } });
+    content
+}
+
+pub fn replying(event: &str, mut content: Value) -> Value {
+    content["m.relates_to"] = json!({ "m.in_reply_to": { "event_id": event } });
     content
 }
 

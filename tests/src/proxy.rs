@@ -7,7 +7,7 @@ use axum::{
     body::{Body, to_bytes},
     extract::{Request, State},
     http::{HeaderMap, Method, StatusCode, header},
-    response::{IntoResponse, Response},
+    response::{IntoResponse, Redirect, Response},
     serve::ListenerExt,
 };
 use bytes::Bytes;
@@ -21,6 +21,7 @@ use crate::{http, process::free_port, until};
 pub enum Fault {
     /// Answer this, and do not pass the request on.
     Answer(u16, String),
+    Redirect(String),
     /// Pass the request on only once the rule is lifted.
     Hold,
     /// Pass the request on, and answer 502 whatever came back.
@@ -113,6 +114,10 @@ impl Proxy {
         Self { url: format!("http://127.0.0.1:{port}"), shared, _server: AbortOnDropHandle::new(server) }
     }
 
+    pub fn upstream(&self) -> &str {
+        &self.shared.upstream
+    }
+
     pub fn inject(&self, pattern: &str, fault: Fault) -> Rule {
         let (lifted, caught) = Default::default();
         let active = Arc::new(Active { pattern: pattern.into(), fault, lifted, caught });
@@ -168,6 +173,7 @@ async fn relay(State(shared): State<Arc<Shared>>, request: Request) -> Response 
     rule.caught.lock().unwrap().push(seen.clone());
     match &rule.fault {
         Fault::Answer(status, body) => (StatusCode::from_u16(*status).unwrap(), body.clone()).into_response(),
+        Fault::Redirect(url) => Redirect::temporary(url).into_response(),
         Fault::LoseResponse => StatusCode::BAD_GATEWAY.into_response(),
         Fault::Hold => {
             rule.lifted.cancelled().await;

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Synapse reads registrations only at start, so each test takes one that was made beforehand.
-const SLOTS: usize = 160;
+const SLOTS: usize = 150;
 
 struct Servers {
     folder: PathBuf,
@@ -99,8 +99,13 @@ impl World {
 
     /// One ghost, running under these settings.
     pub async fn with(settings: &[(&str, &str)]) -> Self {
+        Self::speaking("", settings).await
+    }
+
+    /// The same, for the scripted agent that is served at `path`.
+    pub async fn speaking(path: &str, settings: &[(&str, &str)]) -> Self {
         let mut world = Self::stopped(settings).await;
-        world.add_agent("a", "", &[]);
+        world.add_agent("a", path, &[]);
         world.sotto.start().await;
         world
     }

@@ -1,12 +1,38 @@
 //! Whole-system tests: the real binaries, between a real Synapse and an agent on the official A2A SDK.
 #![recursion_limit = "256"]
 
+/// Makes each function two tests, which are given the path of an agent that speaks A2A 1.0 or 0.3.
+macro_rules! on_both_versions {
+    ($(async fn $name:ident($agent:ident) $body:block)*) => {$(
+        mod $name {
+            use super::*;
+
+            async fn story($agent: &str) $body
+
+            #[tokio::test]
+            async fn a2a_1_0() {
+                story("/1.0-rpc").await;
+            }
+
+            #[tokio::test]
+            async fn a2a_0_3() {
+                story("/0.3-rpc").await;
+            }
+        }
+    )*};
+}
+
+mod answers;
 mod catch_up;
 mod commands;
+mod controls;
+mod conversations;
 mod delegation;
 mod derivation;
 mod devices;
+mod files;
 mod intake;
+mod long_tasks;
 mod missing_keys;
 mod replies;
 mod rooms;

@@ -100,7 +100,7 @@ async fn a_redaction_or_a_purge_ends_a_waiting_envelope() {
     guest.redact(&room, &asked[0]).await;
     owner.redact(&room, &asked[1]).await;
     for redacted in &asked[..2] {
-        w.sotto.row_reaches(ENVELOPES, redacted, "terminal_reason = 'redacted'").await;
+        w.sotto.row_reaches(ENVELOPES, redacted, "terminal_reason = 'cancelled'").await;
     }
     let _purged = w.homeserver.inject("/event/", Fault::Answer(404, json!({"errcode": "M_NOT_FOUND"}).to_string()));
     guest.wire.deliver(&kept.caught().await).await;

@@ -1,1 +1,110 @@
+use super::*;
 
+impl Fixture {
+    fn in_thread(&self, id: &str, ghosts: &[&str]) -> Value {
+        let mut event = self.clear(id, ASKER, ghosts);
+        event["content"]["m.relates_to"] = json!({ "rel_type": "m.thread", "event_id": "$root" });
+        event
+    }
+
+    /// Pushes the event, answers whatever it starts, and returns all that is then said.
+    async fn exchange(&mut self, event: Value) -> Vec<String> {
+        self.push(&[event]).await;
+        for job in self.claim().await {
+            self.answer(&job).await;
+        }
+        self.wait(Duration::from_secs(5));
+        self.send_all().await
+    }
+
+    async fn running_job(&self) -> Leased<Job> {
+        self.push(&[self.clear("$e", ASKER, &[A])]).await;
+        let mut job = self.claim::<Job>().await.remove(0);
+        self.ledger.prepare_call(&mut job, "1", self.now).await.unwrap();
+        job.work = self
+            .ledger
+            .task_accepted(&job, &AgentIds { task: Some("t".into()), context: None }, self.now)
+            .await
+            .unwrap();
+        job
+    }
+}
+
+on_both_databases! {
+    async fn a_loop_of_follow_ups_ends_at_the_cap_with_one_notice_until_a_mention(f) {
+        f.exchange(f.in_thread("$mention", &[A])).await;
+        let mut said = Vec::new();
+        for n in 0..55 {
+            said.extend(f.exchange(f.in_thread(&format!("${n}"), &[])).await);
+        }
+        assert_eq!(said[..50], ["the answer"; 50]);
+        assert!(said.len() == 51 && said[50].contains("Mention it to go on"));
+        f.exchange(f.in_thread("$again", &[A])).await;
+        assert_eq!(f.exchange(f.in_thread("$resumed", &[])).await, ["the answer"]);
+    }
+
+    async fn a_quick_answer_has_no_placeholder_and_a_slow_one_has_it_after_two_seconds(f) {
+        assert_eq!(f.exchange(f.clear("$quick", ASKER, &[A])).await, ["the answer"]);
+        let job = f.running_job().await;
+        f.wait(Duration::from_millis(1_999));
+        assert!(f.send_all().await.is_empty());
+        f.wait(Duration::from_millis(1));
+        assert!(f.send_all().await[0].starts_with("Working"));
+        f.wait(Duration::from_secs(59));
+        f.answer(&job).await;
+        assert_eq!(f.send_all().await, ["* the answer", "Your request has finished; see above."]);
+    }
+
+    async fn edits_coalesce_slow_down_and_are_bounded(f) {
+        let (job, began) = (f.running_job().await, f.now);
+        let mut sent_at = Vec::new();
+        for n in 0..700u32 {
+            f.wait(Duration::from_millis(100).max(f.now.since(began) / 40));
+            f.ledger.report(&job, Some(&Body::plain(n.to_string())), None, f.now).await.unwrap();
+            sent_at.extend(f.send_all().await.iter().map(|_| f.now));
+        }
+        let gaps: Vec<_> = sent_at.windows(2).map(|pair| pair[1].since(pair[0])).collect();
+        assert!(gaps.iter().all(|gap| *gap >= Duration::from_secs(1)) && gaps[50] > gaps[0] * 10);
+        assert_eq!(gaps.len(), 100);
+    }
+
+    async fn a_control_is_prepared_once_and_only_under_the_jobs_lease(f) {
+        let mut stale = f.running_job().await;
+        let cross = json!({ "m.relates_to": { "rel_type": "m.annotation", "event_id": "$e", "key": "❌\u{fe0f}" } });
+        f.push(&[f.event("$x1", ASKER, "m.reaction", cross.clone()), f.event("$x2", ASKER, "m.reaction", cross)]).await;
+        let old = f.replace_process().await;
+        let mut job = f.claim::<Job>().await.remove(0);
+        let control = f.ledger.next_control(&job).await.unwrap().unwrap();
+        assert!(matches!(old.prepare_control(&mut stale, &control, f.now).await, Err(Error::Fenced)));
+        f.ledger.prepare_control(&mut job, &control, f.now).await.unwrap();
+        assert!(matches!(f.ledger.prepare_control(&mut job, &control, f.now).await, Err(Error::Fenced)));
+        assert_eq!(f.column("SELECT state FROM bridge_delegation_controls").await, ["a2a_prepared"]);
+    }
+
+    async fn an_edit_of_an_edit_runs_nothing(f) {
+        let edit = |id: &str, original: &str| {
+            let relation = json!({ "rel_type": "m.replace", "event_id": original });
+            f.event(id, ASKER, "m.room.message", json!({ "m.new_content": addressed(&[A]), "m.relates_to": relation }))
+        };
+        f.push(&[f.clear("$e", ASKER, &[A]), edit("$first", "$e"), edit("$second", "$first")]).await;
+        assert_eq!(f.jobs().await, ["$e pending"]);
+    }
+
+    async fn a_late_push_does_not_undo_a_later_join(f) {
+        let kick = with(f.event("$kick", ASKER, "m.room.member", json!({ "membership": "leave" })), "state_key", A);
+        f.push(&[with(kick.clone(), "origin_server_ts", f.now.0 - 1)]).await;
+        assert_eq!(f.ledger.ghosts_in(&room()).await.unwrap().len(), 2);
+        f.push(&[with(kick, "event_id", "$later")]).await;
+        assert_eq!(f.ledger.ghosts_in(&room()).await.unwrap().len(), 1);
+    }
+
+    async fn after_a_restore_a_resumed_tasks_answer_is_looked_for_before_it_is_sent(f) {
+        f.ledger.record_device(&A.parse().unwrap(), Some("DEVICE")).await.unwrap();
+        let job = f.running_job().await;
+        f.wait(Duration::from_secs(1));
+        assert_eq!(f.ledger.set_restore_floor(f.now).await.unwrap(), 0);
+        f.answer(&job).await;
+        let answer = f.claim::<Outgoing>().await.remove(0).work;
+        assert!(answer.first_attempt_at.is_some() && answer.pinned_device_id.is_none());
+    }
+}

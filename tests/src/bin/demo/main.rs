@@ -82,6 +82,7 @@ async fn run(options: &Options, python: &Python, folder: &Path) -> Result<()> {
 
     let (person, ghost) = (Person::register(&synapse.url, "you").await, format!("@agent-demo:{SERVER_NAME}"));
     let room = person.room_with(std::slice::from_ref(&ghost), true).await;
+    person.hears(&room, &ghost, "Hello").await;
     let mut chat = Chat { sotto, person, room, ghost, shown: 0 };
     table::row(["What the person reads", "What the homeserver stored", "What the ledger holds"]);
     for prompt in script {

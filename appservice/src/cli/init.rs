@@ -72,7 +72,7 @@ impl Init {
         ]
         .concat();
         let app = [
-            "# Sotto's appservice. SOTTO_<KEY> overrides any top-level key.\n",
+            "# Sotto's appservice. SOTTO_<KEY> overrides any top-level key that is not a list.\n",
             &shared,
             &line("hs_token", &hs_token),
             &line("appservice_id", &id),

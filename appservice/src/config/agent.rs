@@ -39,6 +39,9 @@ fn read_credentials(section: &mut Section, folder: &Path) -> Credentials {
         Some(Header { name, prefix: "", source: source? })
     });
     let token = secret(section, "bearer_token_file", "bearer_token_env", folder);
+    if token.is_some() && headers.iter().any(|header| header.name == AUTHORIZATION) {
+        section.reject("headers", "set an Authorization header or a bearer token, not both");
+    }
     headers.extend(token.map(|source| Header { name: AUTHORIZATION, prefix: "Bearer ", source }));
     let (certificate, key) = (path(section, "client_cert_file", folder), path(section, "client_key_file", folder));
     if certificate.is_some() != key.is_some() {

@@ -14,7 +14,7 @@ use crate::{
         EventId, Private, Timestamp, catalogue,
         event::{Body, Event},
         file::{Attachment, File},
-        job::{JobEnd, Prompt},
+        job::{Arrival, JobEnd, Prompt},
         message::Said,
     },
     sidecar::Look,
@@ -80,7 +80,9 @@ impl Worker {
         let (Context { sidecar, config, .. }, mention) = (&*self.context, &self.job.work.mention);
         let Some(event) = Event::parse(&json.to_string()) else { return Ok(None) };
         let (Body::Encrypted(Some(ciphertext)), Some(sidecar)) = (event.body, sidecar) else {
-            return Ok((json["type"] == "m.room.message").then(|| Private(json["content"].take())));
+            // Nothing vouches for a clear message, and the homeserver can point a reply at any that it likes.
+            let is_quotable = mention.arrived_as == Arrival::Clear && json["type"] == "m.room.message";
+            return Ok(is_quotable.then(|| Private(json["content"].take())));
         };
         // Ghosts share no keys with one another, so each opens what it said itself.
         let reader = if config.shared.namespace.contains(&event.sender) { &event.sender } else { &mention.ghost_mxid };

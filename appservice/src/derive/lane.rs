@@ -39,7 +39,7 @@ struct Found {
 impl Found {
     fn is_cancel(&self) -> bool {
         match &self.body {
-            Body::Message(message) => Command::parse(&message.said.text.0) == Some(Command::Cancel),
+            Body::Message(message) => Command::of(message) == Some(Command::Cancel),
             body => matches!(body, Body::Cancel(_)),
         }
     }

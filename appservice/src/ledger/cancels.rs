@@ -24,9 +24,15 @@ impl Work for CancelRequest {
 }
 
 /// What an event stands for: the jobs that it prompted or that posted it, and its envelope's sender if that waits.
-struct Targets {
+pub struct Targets {
     jobs: Vec<JobRow>,
     envelope: Option<UserId>,
+}
+
+impl Targets {
+    pub fn asker(&self) -> Option<&UserId> {
+        self.envelope.as_ref().or(self.jobs.first().map(|job| &job.mention.sender_mxid))
+    }
 }
 
 impl Ledger {
@@ -52,7 +58,7 @@ impl Commit<'_> {
     /// Returns whether `target` stands for anything that can be cancelled.
     pub async fn cancel_target(&mut self, origin: &Origin<'_>, target: &EventId) -> Result<bool> {
         let targets = self.targets(origin.room, target).await?;
-        let Some(asker) = targets.envelope.as_ref().or(targets.jobs.first().map(|job| &job.mention.sender_mxid)) else {
+        let Some(asker) = targets.asker() else {
             return Ok(false);
         };
         if asker == origin.sender {
@@ -98,7 +104,7 @@ impl Commit<'_> {
         Ok(!prompts.is_empty())
     }
 
-    async fn targets(&mut self, room: &RoomId, target: &EventId) -> Result<Targets> {
+    pub async fn targets(&mut self, room: &RoomId, target: &EventId) -> Result<Targets> {
         let jobs = sql!(
             "SELECT * FROM bridge_delegations j WHERE ended_at IS NULL AND room_id = $1 AND terminal_reason IS NULL
              AND (matrix_event_id = $2 OR EXISTS (SELECT 1 FROM bridge_outbox WHERE job_id = j.id AND event_id = $2))",

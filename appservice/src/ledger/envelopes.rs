@@ -97,7 +97,11 @@ impl Commit<'_> {
             next = Next::End(EnvelopeEnd::TooOld);
         }
         if !matches!(next, Next::End(_)) && envelope.attempts == 0 && self.has_used_keyless_share(envelope).await? {
-            next = Next::End(EnvelopeEnd::SenderKeylessShare);
+            next = Next::End(if next == Next::AwaitKey {
+                EnvelopeEnd::SenderKeylessShare
+            } else {
+                EnvelopeEnd::RoomCapacity
+            });
         }
         let was_live = match next {
             Next::End(end) => self.end_envelope(room, event, end).await?,

@@ -220,8 +220,8 @@ impl Commit<'_> {
 
     async fn leave(&mut self, room: &RoomId, ghost: &UserId) -> Result<()> {
         self.run(sql!("DELETE FROM bridge_memberships WHERE room_id = $1 AND ghost_mxid = $2", room, ghost)).await?;
-        // What is said while no ghost is there must not be caught up on after a later join.
-        let reset = "UPDATE bridge_rooms SET catch_up_cursor = NULL WHERE room_id = $1
+        // After a later join the room is welcomed again, and what was said meanwhile is not caught up on.
+        let reset = "UPDATE bridge_rooms SET catch_up_cursor = NULL, welcomed_at = NULL WHERE room_id = $1
             AND NOT EXISTS (SELECT 1 FROM bridge_memberships WHERE room_id = $1 AND state = 'joined')";
         self.run(sql!(reset, room)).await.map(drop)
     }

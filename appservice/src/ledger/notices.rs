@@ -49,15 +49,22 @@ impl Commit<'_> {
         .await
     }
 
-    /// Once for each room. People must learn who reads them, so no rate applies.
+    /// Once for as long as any ghost is in the room. People must learn who reads them, so no rate applies.
     pub async fn welcome(&mut self, room: &RoomId, ghost: &UserId) -> Result<()> {
         let Some(agent) = self.rules.agents.borrow().get(ghost).cloned() else { return Ok(()) };
         let claim = "UPDATE bridge_rooms SET welcomed_at = $2 WHERE room_id = $1 AND welcomed_at IS NULL";
         if self.run(sql!(claim, room, self.now)).await? == 0 {
             return Ok(());
         }
-        self.enqueue(Draft::announcement(room, ghost, Kind::Welcome, room, Content::words(&catalogue::welcome(&agent))))
-            .await
+        let about = format!("{room} {}", self.now.0);
+        self.enqueue(Draft::announcement(
+            room,
+            ghost,
+            Kind::Welcome,
+            &about,
+            Content::words(&catalogue::welcome(&agent)),
+        ))
+        .await
     }
 
     async fn notice(&mut self, draft: Draft<'_>, own: Option<Bucket>) -> Result<()> {

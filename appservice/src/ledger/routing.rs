@@ -45,7 +45,11 @@ impl Ledger {
         let needs_the_ledger =
             |message: &Message| message.relation.thread.is_some() || message.relation.replies_to.is_some();
         let route = match body {
-            Body::Cancel(_) => return Ok(Concern::AnyGhost),
+            Body::Cancel(target) => {
+                let mut commit = self.begin(now).await?;
+                let is_live = commit.targets(origin.room, target).await?.asker().is_some();
+                commit.finish().await.map(|()| if is_live { Route::Cancel(target.clone()) } else { Route::Nowhere })?
+            }
             Body::Message(message) if needs_the_ledger(message) => {
                 let mut commit = self.begin(now).await?;
                 let route = commit.route(origin, message, ghosts).await?;
@@ -75,7 +79,7 @@ impl Ledger {
 
     fn route_by_words(&self, message: &Message, ghosts: &[RoomGhost]) -> Route {
         let is_edit = message.relation.replaces.is_some();
-        match Command::parse(&message.said.text.0) {
+        match Command::of(message) {
             Some(Command::Ask { name, text }) => {
                 let said = Said { text, attachment: message.said.attachment.clone() };
                 let has_request =

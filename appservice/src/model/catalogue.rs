@@ -92,7 +92,7 @@ pub fn job_ended(end: JobEnd) -> &'static str {
         AgentRefused => "The agent answered this request with an error.",
         ResponseUnreadable => "The agent received this request, but its response could not be read.",
         ResponseTooLarge => "The agent received this request, but its response was too large to accept.",
-        TaskLost => "The agent started this task but no longer knows of it. It may have been partly done.",
+        TaskLost => "The agent started this task, but it can no longer be followed. It may have been partly done.",
         TaskTimeout => "The agent did not finish in time. It may have done part of the work.",
         ReplyUndeliverable => "The agent's answer could not be posted.",
     }

@@ -1,6 +1,6 @@
 //! The commands that people type in a room.
 
-use super::Private;
+use super::{Private, message::Message};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -13,12 +13,17 @@ pub enum Command {
 
 impl Command {
     /// Any other word that starts with `!` may be another bot's, and is left alone.
-    pub fn parse(text: &str) -> Option<Self> {
-        let (mut word, mut rest) = first_word(text);
-        // Clients put the mention first.
-        if word.starts_with('@') {
-            (word, rest) = first_word(rest);
-        }
+    pub fn of(message: &Message) -> Option<Self> {
+        let text = &message.said.text.0;
+        // Clients put a mention first: a pill's name and a colon, or the user ID.
+        let after_pill =
+            text.split_once(": ").filter(|(name, _)| !message.addressed.is_empty() && !name.contains(['\n', '!']));
+        let after_id = text.starts_with('@').then(|| first_word(text));
+        Self::parse(after_id.or(after_pill).map_or(text, |(_, rest)| rest))
+    }
+
+    fn parse(text: &str) -> Option<Self> {
+        let (word, rest) = first_word(text);
         let (name, text) = first_word(rest);
         let name = Private(name.trim_end_matches([':', ',']).to_lowercase());
         Some(match word.strip_prefix('!')?.to_lowercase().as_str() {
@@ -45,7 +50,13 @@ mod tests {
     fn a_command_starts_the_message_or_follows_a_mention() {
         let ask = Command::Ask { name: Private("helper".into()), text: Private("two\nlines".into()) };
         assert_eq!(Command::parse("!ASK  Helper: two\nlines"), Some(ask));
-        assert_eq!(Command::parse("@agent-a:x !cancel"), Some(Command::Cancel));
+        for (body, mentioned, expected) in
+            [("@a:x !cancel", "", true), ("Demo agent: !cancel", "@a:x", true), ("tip: !cancel", "", false)]
+        {
+            let content =
+                serde_json::json!({"msgtype": "m.text", "body": body, "m.mentions": {"user_ids": [mentioned]}});
+            assert_eq!(Command::of(&Message::read(&content).unwrap()) == Some(Command::Cancel), expected, "{body}");
+        }
         for ordinary in ["!helpful", "please !help", "!other", "!", ""] {
             assert_eq!(Command::parse(ordinary), None, "{ordinary}");
         }

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::Private;
 
 /// The highest that `max_file_bytes` may be set, so that a file in base64 fits an agent's response.
-pub const LARGEST_FILE_CAP: usize = 20 << 20;
+pub const LARGEST_FILE_CAP: usize = 16 << 20;
 const MAX_NAME_CHARS: usize = 128;
 
 const DEFAULT_TYPES: [&str; 9] = [

@@ -31,7 +31,7 @@ pub enum Kind {
     Welcome,
     /// The only kind that is rate-limited, with `Refusal`.
     Notice,
-    /// The one clear message that an encrypted room ever gets, when there is no sidecar.
+    /// The one message that is knowingly sent in the clear to an encrypted room, when there is no sidecar.
     Refusal,
 }
 

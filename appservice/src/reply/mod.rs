@@ -24,7 +24,7 @@ pub async fn deliver(context: Arc<Context>, message: Leased<Outgoing>) -> Result
     let outgoing = &message.work;
     let is_hopeless = match outgoing.kind {
         Kind::Pin | Kind::Arm => message.lease.failures >= MAX_FAILURES_OF_AN_EXTRA,
-        Kind::Notice | Kind::Welcome => outgoing.created_at + NOTICES_LAST < clock::now(),
+        Kind::Notice => outgoing.created_at + NOTICES_LAST < clock::now(),
         _ => outgoing.created_at + context.config.limits.retention < clock::now(),
     };
     let delivery = match attempt(&context, outgoing).await {

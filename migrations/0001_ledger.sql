@@ -52,6 +52,14 @@ CREATE TABLE bridge_memberships (
 CREATE INDEX bridge_memberships_due ON bridge_memberships (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX bridge_memberships_ghost ON bridge_memberships (ghost_mxid);
 
+-- When a user of another homeserver was seen to join. Their own server dates the join as it likes.
+CREATE TABLE bridge_remote_joins (
+    room_id TEXT NOT NULL,
+    user_mxid TEXT NOT NULL,
+    seen_at BIGINT NOT NULL,
+    PRIMARY KEY (room_id, user_mxid)
+);
+
 CREATE TABLE bridge_transactions (
     transaction_id TEXT NOT NULL,
     body_sha256 TEXT NOT NULL,
@@ -68,6 +76,7 @@ CREATE TABLE bridge_events (
     sender_mxid TEXT NOT NULL,
     fingerprint TEXT NOT NULL,
     thread_root TEXT,
+    replies_to TEXT,
     replaces TEXT,
     retained_from BIGINT NOT NULL
 );
@@ -136,6 +145,7 @@ CREATE TABLE bridge_delegations (
     turn BIGINT NOT NULL DEFAULT 0,
     turn_began_at BIGINT NOT NULL,
     asked_at BIGINT,
+    question_sent_at BIGINT,
     -- The agent's own name for its latest question.
     question_id TEXT,
     -- How many mention-free messages in a row led up to this one.

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use sotto_common::{backoff::Backoff, homeserver::Transport};
+use sotto_common::backoff::Backoff;
 use tokio::sync::{Mutex, watch};
 use tokio_util::sync::CancellationToken;
 
@@ -35,6 +35,8 @@ pub struct Context {
     /// The ghosts that are registered and, with a sidecar, have published their keys.
     pub ready_ghosts: watch::Sender<HashSet<UserId>>,
     pub homeserver_is_up: watch::Sender<bool>,
+    /// Every room has been read since the homeserver last came up.
+    pub is_caught_up: watch::Sender<bool>,
     /// Each is marked changed when that happens.
     pub sidecar_connected: watch::Sender<()>,
     pub pushed: watch::Sender<()>,
@@ -52,10 +54,10 @@ impl Context {
             agents: agents.subscribe(),
             has_sidecar: config.sidecar.is_some(),
         };
-        let transport = Transport::new(config.shared.homeserver.clone(), &config.shared.as_token)?;
+
         Ok(Self {
             ledger: Ledger::open(&config.ledger, rules).await?,
-            homeserver: Homeserver::new(transport, config.appservice_id.clone()),
+            homeserver: Homeserver::new(config.shared.transport()?, config.appservice_id.clone()),
             sidecar: config.sidecar.as_deref().map(Sidecar::new).transpose()?,
             a2a: A2a::new(config.request_timeout, config.concurrency / 2)?,
             metrics: Metrics::new(),
@@ -63,6 +65,7 @@ impl Context {
             agents,
             ready_ghosts: Default::default(),
             homeserver_is_up: Default::default(),
+            is_caught_up: Default::default(),
             sidecar_connected: Default::default(),
             pushed: Default::default(),
             draining: Default::default(),

@@ -8,3 +8,4 @@ pub mod layout;
 pub mod namespace;
 pub mod process;
 pub mod settings;
+pub mod walls;

@@ -14,6 +14,11 @@ pub enum Fault {
     /// Going on would need new keys, which is the operator's decision. The text names the remedy.
     #[error("{0}")]
     Stopped(String),
+    #[error("the ghost may not read the room")]
+    NotInRoom,
+    /// What an operator asked for cannot be done.
+    #[error("{0}")]
+    Refused(&'static str),
     #[error("the ghost has too much waiting work, or is restarting")]
     Busy,
 }

@@ -7,6 +7,7 @@
 pub mod cli;
 mod config;
 mod fault;
+mod findings;
 mod ghost;
 mod homeserver;
 mod service;

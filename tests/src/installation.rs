@@ -17,6 +17,7 @@ use crate::{
 
 pub const DELEGATION: &str = "fgentic.delegation.v1";
 pub const INTAKE: &str = "fgentic.encrypted_intake.v1";
+pub const IDENTITY: &str = "fgentic.identity.v1";
 pub const TRANSACTION: &str = "fgentic.appservice_transaction.v1";
 
 /// A program that was built beside the running test or demo.
@@ -106,7 +107,7 @@ impl Installation {
     }
 
     pub fn audit(&self, schema: &str) -> Vec<Value> {
-        let output = self.appservice.output();
+        let output = if schema == IDENTITY { &self.sidecar } else { &self.appservice }.output();
         let lines = output.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         lines
             .map(|line| serde_json::from_str::<Value>(line).unwrap())
@@ -132,8 +133,15 @@ impl Installation {
     }
 
     pub fn output(&self, name: &str, arguments: &[&str]) -> Output {
+        self.command(name, arguments).output().unwrap()
+    }
+
+    /// A command on this installation, under its overrides.
+    pub fn command(&self, name: &str, arguments: &[&str]) -> Command {
+        let mut command = program(name);
         let settings = self.appservice.command.get_envs().filter_map(|(key, value)| Some((key, value?)));
-        program(name).args(arguments).arg("--dir").arg(&self.dir).envs(settings).output().unwrap()
+        command.args(arguments).arg("--dir").arg(&self.dir).envs(settings);
+        command
     }
 }
 

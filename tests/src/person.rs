@@ -6,14 +6,23 @@ use std::{
 };
 
 use matrix_sdk::{
-    Client, Room, SessionMeta, SessionTokens,
+    Client, ClientBuilder, Room, SessionMeta, SessionTokens,
     authentication::matrix::MatrixSession,
     config::{StoreConfig, SyncSettings},
     deserialized_responses::TimelineEvent,
-    ruma::{EventId, RoomId, UserId, events::room::member::MembershipState, serde::Raw},
+    encryption::CrossSigningResetAuthType,
+    ruma::{
+        EventId, RoomId, UserId,
+        api::client::uiaa::{AuthData, MatrixUserIdentifier, Password, UserIdentifier},
+        events::room::member::MembershipState,
+        serde::Raw,
+    },
 };
 use matrix_sdk_common::cross_process_lock::CrossProcessLockConfig;
-use matrix_sdk_crypto::store::{CryptoStore, MemoryStore};
+use matrix_sdk_crypto::{
+    CollectStrategy, DecryptionSettings, TrustRequirement,
+    store::{CryptoStore, MemoryStore},
+};
 use reqwest::Method;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
@@ -83,7 +92,33 @@ pub struct Person {
 
 impl Person {
     pub async fn register(homeserver: &str, name: &str) -> Self {
-        Self::sign_in(homeserver, "register", json!({ "username": name, "auth": { "type": "m.login.dummy" } })).await
+        Self::sign_in(homeserver, "register", registration(name), Client::builder()).await
+    }
+
+    /// With a client that shares keys with, and reads messages from, cross-signed devices only.
+    pub async fn register_strict(homeserver: &str, name: &str) -> Self {
+        let client = Client::builder()
+            .with_room_key_recipient_strategy(CollectStrategy::IdentityBasedStrategy)
+            .with_decryption_settings(DecryptionSettings {
+                sender_device_trust_requirement: TrustRequirement::CrossSigned,
+            });
+        let person = Self::sign_in(homeserver, "register", registration(name), client).await;
+        person.cross_sign().await;
+        person
+    }
+
+    /// Makes a new identity, which signs this device only.
+    pub async fn cross_sign(&self) {
+        let mut password =
+            Password::new(UserIdentifier::Matrix(MatrixUserIdentifier::new(self.id.clone())), PASSWORD.into());
+        let encryption = self.client.encryption();
+        if let Some(reset) = encryption.reset_cross_signing().await.unwrap() {
+            if let CrossSigningResetAuthType::Uiaa(challenge) = reset.auth_type() {
+                password.session.clone_from(&challenge.session);
+            }
+            reset.auth(Some(AuthData::Password(password))).await.unwrap();
+        }
+        encryption.request_user_identity(self.client.user_id().unwrap()).await.unwrap();
     }
 
     /// Signs in again, with new keys, on a new device or under the ID of an earlier one.
@@ -93,11 +128,12 @@ impl Person {
             homeserver,
             "login",
             json!({ "type": "m.login.password", "identifier": identifier, "device_id": device }),
+            Client::builder(),
         )
         .await
     }
 
-    async fn sign_in(homeserver: &str, endpoint: &str, mut body: Value) -> Self {
+    async fn sign_in(homeserver: &str, endpoint: &str, mut body: Value, client: ClientBuilder) -> Self {
         body["password"] = PASSWORD.into();
         let response =
             http().post(format!("{homeserver}/_matrix/client/v3/{endpoint}")).json(&body).send().await.unwrap();
@@ -108,8 +144,7 @@ impl Person {
         let wire = Proxy::to(homeserver).await;
         let keys = Arc::new(MemoryStore::new());
         let stores = StoreConfig::new(CrossProcessLockConfig::SingleProcess).crypto_store(keys.clone());
-        let client =
-            Client::builder().store_config(stores).homeserver_url(&wire.url).http_client(http()).build().await.unwrap();
+        let client = client.store_config(stores).homeserver_url(&wire.url).http_client(http()).build().await.unwrap();
         let meta = SessionMeta { user_id: UserId::parse(&id).unwrap(), device_id: device.as_str().into() };
         let tokens = SessionTokens { access_token: token.clone(), refresh_token: None };
         client.restore_session(MatrixSession { meta, tokens }).await.unwrap();
@@ -232,7 +267,16 @@ impl Person {
     }
 
     pub async fn devices_of(&self, user: &str) -> Value {
-        self.call(Method::POST, "keys/query", json!({ "device_keys": { user: [] } })).await["device_keys"][user].take()
+        self.keys_of(user).await["device_keys"][user].take()
+    }
+
+    pub async fn master_key_of(&self, user: &str) -> String {
+        let keys = self.keys_of(user).await;
+        keys["master_keys"][user]["keys"].as_object().unwrap().values().next().unwrap().as_str().unwrap().into()
+    }
+
+    async fn keys_of(&self, user: &str) -> Value {
+        self.call(Method::POST, "keys/query", json!({ "device_keys": { user: [] } })).await
     }
 
     pub fn timeline(&self) -> Vec<Heard> {
@@ -260,6 +304,10 @@ impl Person {
     pub fn room(&self, room: &str) -> Room {
         self.client.get_room(&RoomId::parse(room).unwrap()).unwrap()
     }
+}
+
+fn registration(name: &str) -> Value {
+    json!({ "username": name, "auth": { "type": "m.login.dummy" } })
 }
 
 pub fn megolm() -> Value {

@@ -19,13 +19,13 @@ use crate::{
     installation::{Installation, query},
     person::{Heard, Person},
     process::{Process, free_port},
-    proxy::Proxy,
+    proxy::{Fault, Proxy, Rule},
     python::Python,
     synapse::{SERVER_NAME, Synapse},
 };
 
 /// Synapse reads registrations only at start, so each test takes one that was made beforehand.
-const SLOTS: usize = 150;
+const SLOTS: usize = 160;
 
 struct Servers {
     folder: PathBuf,
@@ -89,6 +89,7 @@ pub struct World {
     pub agent: Proxy,
     pub synapse_url: String,
     slot: usize,
+    _no_login: Rule,
 }
 
 impl World {
@@ -145,9 +146,22 @@ impl World {
         let more = ["--ghost-prefix", &format!("t{slot}-"), "--url", &format!("http://127.0.0.1:{push_port}")];
         let mut sotto = Installation::init(&folder, &homeserver.url, new_database().await.as_deref(), &more);
         sotto.set("log_level", "trace");
+        // As under the Matrix Authentication Service.
+        let _no_login = homeserver.inject("/v3/login", Fault::Answer(404, String::new()));
         let pushes = Proxy::on_port(push_port, &sotto.url).await;
         let (ghost, ghosts) = Default::default();
-        Self { folder, sotto, ghost, ghosts, homeserver, pushes, agent, synapse_url: synapse_url.into(), slot }
+        Self {
+            folder,
+            sotto,
+            ghost,
+            ghosts,
+            homeserver,
+            pushes,
+            agent,
+            synapse_url: synapse_url.into(),
+            slot,
+            _no_login,
+        }
     }
 
     /// Adds the scripted agent that is served at `path`, and returns its ghost.
@@ -163,12 +177,35 @@ impl World {
         ghost
     }
 
+    /// Calls the homeserver as the ghost, the way that a holder of the appservice's token could.
+    pub async fn as_ghost(&self, method: reqwest::Method, path: &str, body: Value) -> Value {
+        let request = http()
+            .request(method, format!("{}/_matrix/client/v3/{path}", self.synapse_url))
+            .query(&[("user_id", &self.ghost)]);
+        request
+            .bearer_auth(self.as_token())
+            .json(&body)
+            .send()
+            .await
+            .unwrap()
+            .error_for_status()
+            .unwrap()
+            .json()
+            .await
+            .unwrap()
+    }
+
     pub fn as_token(&self) -> String {
         format!("as-token-{}", self.slot)
     }
 
+    /// A user name that no other test has.
+    pub fn name(&self, name: &str) -> String {
+        format!("{name}{}", self.slot)
+    }
+
     pub async fn person(&self, name: &str) -> Person {
-        Person::register(&self.synapse_url, &format!("{name}{}", self.slot)).await
+        Person::register(&self.synapse_url, &self.name(name)).await
     }
 
     /// A person, and their new encrypted room with every ghost in it.

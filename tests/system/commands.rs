@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use sotto_tests::{
     answers, eventually,
-    installation::{DELEGATION, Installation, program},
+    installation::{DELEGATION, Installation},
     process::{Process, signal},
     proxy::Fault,
     world::World,
@@ -75,9 +75,7 @@ fn a_typo_names_the_file_the_key_and_the_nearest_one() {
 async fn up_restarts_a_dead_child_and_leaves_none_behind() {
     let mut w = World::stopped(&[]).await;
     w.add_agent("a", "", &[]);
-    let mut command = program("sotto");
-    command.args(["up", "--dir"]).arg(&w.sotto.dir);
-    command.envs(w.sotto.appservice.command.get_envs().map(|(key, value)| (key, value.unwrap())));
+    let command = w.sotto.command("sotto", &["up"]);
     let (mut up, ready) = (Process::new(command, &w.folder.join("up.log")), format!("{}/readyz", w.sotto.url));
     up.start();
     up.serving(&ready).await;

@@ -172,3 +172,18 @@ async fn an_answer_whose_acknowledgement_is_lost_is_not_sent_again_and_the_task_
     owner.hears(&room, &w.ghost, "said-once. that").await;
     assert_eq!(w.calls("that").len(), 1);
 }
+
+#[tokio::test]
+async fn an_answer_outlasts_an_outage_and_a_refused_one_can_be_given_again() {
+    let mut w = World::with(&[("input_wait_timeout", "6s")]).await;
+    let (owner, room) = w.room().await;
+    owner.mention(&room, &w.ghost, "/ask-file").await;
+    owner.hears(&room, &w.ghost, "which-file?").await;
+    owner.post(&room, crate::files::upload(&owner, &w.ghost, "this", "a.exe", b"MZ\x90\0").await).await;
+    owner.hears(&room, &w.ghost, "not of an accepted type").await;
+    w.sotto.kill();
+    owner.mention(&room, &w.ghost, "in words, then").await;
+    pause(7).await;
+    w.sotto.start().await;
+    owner.hears(&room, &w.ghost, "said-file. in words, then").await;
+}

@@ -36,7 +36,7 @@ on_both_versions! {
         let asked = owner.post(&room, in_thread(&root, mention(&w.ghost, "/say-one"))).await;
         owner.post(&room, in_thread(&root, text("/say-two"))).await;
         owner.hears(&room, &w.ghost, "said-two.").await;
-        assert!(w.calls("/say-one")[0]["contextId"].is_null());
+        assert_ne!(w.calls("/say-one")[0]["contextId"], w.calls("/say-outside")[0]["contextId"]);
         assert_eq!(w.calls("/say-two")[0]["contextId"], w.sotto.audited(DELEGATION, &asked).await["a2a_context_id"]);
 
         guest.post(&room, in_thread(&root, text("/say-never"))).await;
@@ -107,7 +107,7 @@ async fn one_ghost_answers_commands_and_one_welcome_comes_first() {
     w.kept_its_promises(&owner).await;
 
     assert_eq!(w.calls("asked")[0]["parts"], json!([{ "text": "/say-asked" }]));
-    assert!(w.calls("afresh")[0]["contextId"].is_null());
+    assert_ne!(w.calls("afresh")[0]["contextId"], w.calls("asked")[0]["contextId"]);
     let said: Vec<_> =
         owner.timeline().into_iter().filter(|heard| heard.was_encrypted && heard.event["sender"] != owner.id).collect();
     assert!(said[0].text().contains("decrypts every message"));

@@ -28,8 +28,10 @@ async fn a_conversation_runs_in_order_and_holds_up_no_other() {
     let calls = w.calls("");
     let prompts: Vec<_> = calls.iter().map(|call| call["parts"][0]["text"].clone()).collect();
     assert_eq!(prompts, ["/say-first", "/say-other", "/say-second", "/say-third"]);
-    assert!(calls[1]["contextId"].is_null() && calls[2]["contextId"].is_string());
-    assert_eq!(calls[2]["contextId"], calls[3]["contextId"]);
+    assert!(
+        calls[0]["contextId"] != calls[1]["contextId"]
+            && calls[2..].iter().all(|call| call["contextId"] == calls[0]["contextId"])
+    );
 }
 
 #[tokio::test]

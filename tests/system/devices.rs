@@ -5,7 +5,7 @@ use std::fs;
 use matrix_sdk::ruma::events::room::member::MembershipState;
 use reqwest::Method;
 use serde_json::json;
-use sotto_tests::{answers, eventually, installation::files_holding, pause, proxy::Fault, world::World};
+use sotto_tests::{eventually, installation::files_holding, pause, proxy::Fault, world::World};
 
 #[tokio::test]
 async fn a_device_is_published_before_the_join_and_outlives_a_crash_at_any_step() {
@@ -19,14 +19,16 @@ async fn a_device_is_published_before_the_join_and_outlives_a_crash_at_any_step(
     let room = owner.room_with(&[], true).await;
     owner.invite(&room, &w.ghost).await;
     w.sotto.appservice.logs("waiting for the ghost's keys").await;
-    w.sotto.sidecar.kill();
-    let unacknowledged = w.homeserver.inject("/keys/upload", Fault::LoseResponse);
-    drop(lost);
-    w.sotto.sidecar.start();
-    unacknowledged.caught().await;
+    let mut step = lost;
+    for next in ["m.secret_storage.default_key", "/device_signing/upload", "/keys/upload", "/signatures/upload"] {
+        w.sotto.sidecar.kill();
+        step = w.homeserver.inject(next, Fault::LoseResponse);
+        w.sotto.sidecar.start();
+        step.caught().await;
+    }
     w.sotto.kill();
     assert!(w.homeserver.seen("/join/").is_empty());
-    drop(unacknowledged);
+    drop(step);
 
     w.sotto.start().await;
     owner.sees_member(&room, &w.ghost, MembershipState::Join).await;
@@ -37,26 +39,10 @@ async fn a_device_is_published_before_the_join_and_outlives_a_crash_at_any_step(
     w.sotto.restart().await;
     w.answered(&owner, &room, "second").await;
     assert_eq!(owner.devices_of(&w.ghost).await, devices);
+    let master = owner.master_key_of(&w.ghost).await;
+    let uploads = w.homeserver.seen("/device_signing/upload");
+    assert!(uploads.len() > 1 && uploads.len() == w.homeserver.seen(&format!("/device_signing/upload {master}")).len());
     assert!(w.homeserver.seen("/login").is_empty());
-}
-
-#[tokio::test]
-async fn a_lost_store_is_a_refusal_whose_remedy_works_and_never_new_keys() {
-    let mut w = World::start().await;
-    let (owner, room) = w.room().await;
-    let devices = owner.devices_of(&w.ghost).await;
-    w.sotto.sidecar.kill();
-    fs::remove_dir_all(w.sotto.dir.join("crypto/store")).unwrap();
-    w.sotto.sidecar.start();
-    w.sotto.sidecar.logs(&format!("sotto-crypto reset {} --discard-keys", w.ghost)).await;
-    assert!(!answers(&format!("{}/readyz", w.sotto.url)).await);
-    assert_eq!(owner.devices_of(&w.ghost).await, devices);
-
-    w.sotto.sidecar.kill();
-    w.sotto.run("sotto-crypto", &["reset", &w.ghost, "--discard-keys"]);
-    w.sotto.start().await;
-    owner.client.encryption().request_user_identity(w.ghost.as_str().try_into().unwrap()).await.unwrap();
-    w.answered(&owner, &room, "anew").await;
 }
 
 #[tokio::test]
@@ -90,7 +76,8 @@ async fn an_idle_ghost_and_small_talk_ask_nothing_of_the_homeserver_and_an_answe
     let w = World::start().await;
     let (owner, room) = w.room().await;
     w.answered(&owner, &room, "warm").await;
-    pause(1).await;
+    w.homeserver.sees("PUT /room_keys/keys").await;
+    pause(3).await;
     w.homeserver.forget();
     let small_talk = owner.say(&room, "nice weather").await;
     w.sotto.row_reaches(crate::ENVELOPES, &small_talk, "state = 'derived'").await;
@@ -121,4 +108,21 @@ async fn one_time_keys_are_refilled_and_a_fallback_key_covers_the_gap() {
     w.sotto.set("idle_sync_interval", "1s");
     w.sotto.restart().await;
     eventually("a refill", async || !claims_fallback().await).await;
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn the_appservice_cannot_read_the_sidecars_folder_and_neither_process_dumps_core() {
+    let mut w = World::stopped(&[]).await;
+    std::os::unix::fs::symlink(w.sotto.dir.join("crypto"), w.sotto.dir.join("shortcut")).unwrap();
+    w.add_agent("a", "", &["--bearer-token-file", w.sotto.dir.join("shortcut/sotto-crypto.toml").to_str().unwrap()]);
+    w.sotto.start().await;
+    for process in [&w.sotto.appservice, &w.sotto.sidecar] {
+        let limits = fs::read_to_string(format!("/proc/{}/limits", process.id())).unwrap();
+        assert!(
+            limits.lines().any(|line| line.split_whitespace().eq(["Max", "core", "file", "size", "0", "0", "bytes"]))
+        );
+        assert!(process.log().contains("Landlock is in force"), "this test needs a kernel with Landlock");
+    }
+    w.sotto.appservice.logs("sotto-crypto.toml: Permission denied").await;
 }

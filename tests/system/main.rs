@@ -30,13 +30,16 @@ mod conversations;
 mod delegation;
 mod derivation;
 mod devices;
+mod drift;
 mod files;
 mod intake;
 mod long_tasks;
 mod missing_keys;
+mod recovery;
 mod replies;
 mod rooms;
 mod sealing;
+mod trust;
 
 const ENVELOPES: &str = "bridge_encrypted_intake";
 const JOBS: &str = "bridge_delegations";

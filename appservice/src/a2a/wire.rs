@@ -223,6 +223,13 @@ mod tests {
     }
 
     #[test]
+    fn an_answer_of_several_parts_that_is_repeated_as_the_status_appears_once() {
+        let parts = json!([{"text": "one "}, {"text": "two"}]);
+        let status = json!({"state": "completed", "message": {"parts": parts}});
+        assert_eq!(answer(&[json!({"id": "t", "status": status, "artifacts": [{"parts": parts}]})]), "one two");
+    }
+
+    #[test]
     fn data_becomes_a_code_block_and_an_address_a_link_that_cannot_break_out() {
         let parts = json!([{"data": {"a": "```"}}, {"url": "https://a.example/>) [x](y", "filename": "a]b"}]);
         let expected = "```json\n{\n  \"a\": \"```\"\n}\n```\n\n[a\\]b](<https://a.example/\\>) \\[x\\](y>)";

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use tokio::time::{Instant, timeout_at};
+use uuid::Uuid;
+
 use super::{Step, Stop, Worker};
 use crate::{
     a2a::{self, Ask, Card, CardError},
@@ -11,6 +14,7 @@ use crate::{
     ledger::Standing,
     model::{
         agent::Agent,
+        answer::TaskState,
         job::{Arrival, JobEnd, Prompt},
     },
     sidecar::Audience,
@@ -24,10 +28,12 @@ impl Worker {
         let agent = context.agent(&mention.ghost_mxid);
         mention.vet(agent.as_deref(), &config.limits, clock::now()).map_err(Stop::End)?;
         let card = self.clear_to_send(&prompt, mention.arrived_as).await?;
-        let context_id = self.context_id().await?;
+
         let (texts, files) = self.gather(&prompt).await?;
         let (message_id, sender) = (mention.a2a_message_id(&mention.matrix_event_id), &mention.sender_mxid);
-        let ask = Ask { message_id, context_id: context_id.as_deref(), task_id: None, sender, texts, files };
+        // Offered even for a first message, because an agent that answers in a plain message may name none.
+        let context_id = self.context_id().await?.unwrap_or_else(|| Uuid::new_v5(&message_id, b"context").to_string());
+        let ask = Ask { message_id, context_id: Some(&context_id), task_id: None, sender, texts, files };
 
         ledger.prepare_call(&mut self.job, &card.version, clock::now()).await?;
         let (mut task, mut updates) = match a2a.send(&card, &ask).await {
@@ -39,7 +45,11 @@ impl Worker {
             Err(error) => return Err(failed(error)),
         };
         drop(ask);
+        let deadline = Instant::now() + config.request_timeout;
         loop {
+            if task.ids.task.is_some() || task.status.state != TaskState::Working {
+                task.ids.context.get_or_insert_with(|| context_id.clone());
+            }
             if let Some(outcome) = self.outcome(&task) {
                 return Ok(self.conclude(&outcome, &task.ids).await?);
             }
@@ -48,7 +58,7 @@ impl Worker {
                 return self.follow(Some((task, updates))).await;
             }
             // A stream may open with something that names no task.
-            let next = tokio::time::timeout(config.request_timeout, async { updates.as_mut()?.next().await });
+            let next = timeout_at(deadline, async { updates.as_mut()?.next().await });
             task.apply(next.await.ok().flatten().unwrap_or(Err(a2a::Error::Unreadable)).map_err(failed)?);
         }
     }

@@ -29,8 +29,17 @@ impl Worker {
     async fn answer(&mut self, control: &Control, answer: &Prompt) -> Step<Option<News>> {
         let context = self.context.clone();
         let (mention, known) = (self.job.work.mention.clone(), self.known_task()?.clone());
-        let card = self.clear_to_send(answer, control.arrived_as).await?;
-        let (texts, files) = self.gather(answer).await?;
+        let cleared = async { Ok((self.clear_to_send(answer, control.arrived_as).await?, self.gather(answer).await?)) };
+        let (card, (texts, files)) = match cleared.await {
+            // The question stays open, so that the asker can try again.
+            Err(Stop::End(end)) if end.faults_the_message() => {
+                return self
+                    .end_control(control, ControlEnd::Dropped, Some(catalogue::job_ended(end)))
+                    .await
+                    .map(|()| None);
+            }
+            cleared => cleared?,
+        };
         let (message_id, sender) = (mention.a2a_message_id(&control.event), &mention.sender_mxid);
         let ask =
             Ask { message_id, context_id: known.context.as_deref(), task_id: Some(&known.id), sender, texts, files };
@@ -93,7 +102,7 @@ impl Worker {
     }
 
     fn is_waiting_for_input(&self) -> bool {
-        matches!(self.job.work.state, JobState::AwaitingInput { .. })
+        matches!(self.job.work.state, JobState::AwaitingInput(_))
     }
 
     async fn never_left(&self, control: &Control, error: a2a::Error) -> Step<Option<News>> {

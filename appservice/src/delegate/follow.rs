@@ -51,14 +51,7 @@ impl Worker {
                 continue;
             }
             let known = match &self.job.work.state {
-                JobState::AwaitingInput { asked_at, .. } => {
-                    let until = *asked_at + context.config.conduct.input_wait;
-                    return if clock::now() < until {
-                        self.rest(until).await
-                    } else {
-                        Err(Stop::End(JobEnd::InputTimeout))
-                    };
-                }
+                JobState::AwaitingInput(_) => return self.wait_for_input().await,
                 _ => self.known_task()?.clone(),
             };
             let (card, mut task) = self.poll(&known).await?;
@@ -78,6 +71,16 @@ impl Worker {
                 return self.rest(clock::now() + pause).await;
             }
             let _ = timeout(pause, controls.changed()).await;
+        }
+    }
+
+    /// An outage times nothing out: the answer may have been given, and not have been read yet.
+    async fn wait_for_input(&self) -> Step {
+        let Context { ledger, config, is_caught_up, .. } = &*self.context;
+        let since = ledger.unanswered_since(&self.job).await?.filter(|_| *is_caught_up.borrow());
+        match since.map(|since| since + config.conduct.input_wait) {
+            Some(until) if until <= clock::now() => Err(Stop::End(JobEnd::InputTimeout)),
+            until => self.rest(until.unwrap_or(clock::now() + LONGEST_POLL)).await,
         }
     }
 
@@ -104,7 +107,7 @@ impl Worker {
 
     pub(super) fn known_task(&self) -> Step<&KnownTask> {
         match &self.job.work.state {
-            JobState::AwaitingTask(task) | JobState::AwaitingInput { task, .. } => Ok(task),
+            JobState::AwaitingTask(task) | JobState::AwaitingInput(task) => Ok(task),
             JobState::Pending | JobState::Prepared => Err(Stop::End(JobEnd::TaskLost)),
         }
     }

@@ -54,7 +54,7 @@ type Step<T = ()> = Result<T, Stop>;
 
 pub async fn advance(context: Arc<Context>, job: Leased<Job>) -> Result<(), Setback> {
     let mention = job.work.mention.clone();
-    let starts_a_turn = matches!(job.work.state, JobState::Pending | JobState::AwaitingInput { .. });
+    let starts_a_turn = matches!(job.work.state, JobState::Pending | JobState::AwaitingInput(_));
     let (mut worker, mut is_typing) = (Worker { context: context.clone(), job }, false);
     let room = context.homeserver.room(&mention.room_id, &mention.ghost_mxid);
     // It lapses by itself, by when the placeholder has taken over.
@@ -82,7 +82,7 @@ impl Worker {
             JobState::Pending => self.call().await,
             // An earlier worker got this far and no further.
             JobState::Prepared => Err(Stop::End(JobEnd::AcknowledgementLost)),
-            JobState::AwaitingTask(_) | JobState::AwaitingInput { .. } => self.follow(None).await,
+            JobState::AwaitingTask(_) | JobState::AwaitingInput(_) => self.follow(None).await,
         };
         let (end, cause) = match step {
             Ok(()) => return Ok(()),
@@ -99,7 +99,8 @@ impl Worker {
             tracing::warn!(event = %mention.matrix_event_id, ghost = %mention.ghost_mxid, %end, "{cause}");
         }
         self.conclude(&Outcome::Ended(end), &AgentIds::default()).await?;
-        if matches!(end, JobEnd::TaskTimeout | JobEnd::InputTimeout) {
+        let is_left_waiting = matches!(self.job.work.state, JobState::AwaitingInput(_)) && end != JobEnd::Cancelled;
+        if end == JobEnd::TaskTimeout || is_left_waiting {
             self.abandon_task().await;
         }
         Ok(())

@@ -17,7 +17,7 @@ use crate::{
         job::{Arrival, JobEnd, Prompt},
         message::Said,
     },
-    sidecar::Look,
+    sidecar::{Look, Purpose},
 };
 
 /// About three seconds of backoff, after which a file on a server that does not answer is given up.
@@ -50,11 +50,9 @@ impl Worker {
     pub(super) async fn asker_was_there(&self, at: Timestamp) -> Step<bool> {
         let mention = &self.job.work.mention;
         let room = self.context.homeserver.room(&mention.room_id, &mention.ghost_mxid);
-        Ok(room
-            .joined_at(&mention.sender_mxid)
-            .await
-            .map_err(unreadable_room)?
-            .is_some_and(|joined_at| joined_at <= at))
+        let claimed = room.joined_at(&mention.sender_mxid).await.map_err(unreadable_room)?;
+        let seen = self.context.ledger.seen_joining(&mention.room_id, &mention.sender_mxid).await?;
+        Ok(claimed.is_some() && claimed.max(seen) <= Some(at))
     }
 
     /// The message as it reads now. A ghost must not read for the asker what they could not read themselves.
@@ -87,7 +85,8 @@ impl Worker {
         // Ghosts share no keys with one another, so each opens what it said itself.
         let reader = if config.shared.namespace.contains(&event.sender) { &event.sender } else { &mention.ghost_mxid };
         // Authenticated, or anyone could have an old ciphertext read out by posting it again as their own.
-        let look = Look { synced_since: self.job.work.turn_began_at, authenticate: true, watch_for: Duration::ZERO };
+        let look =
+            Look { synced_since: self.job.work.turn_began_at, purpose: Purpose::Quote, watch_for: Duration::ZERO };
         match sidecar.open(reader, &mention.room_id, &[&ciphertext.json], look).await {
             Err(error) if error.ghost_is_stopped() => Ok(None),
             opened => Ok(opened?.pop().and_then(Result::ok).map(|plaintext| plaintext.content)),

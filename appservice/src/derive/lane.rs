@@ -13,7 +13,7 @@ use crate::{
         envelope::{self, Attempt, Envelope, EnvelopeEnd, Holds, Next, Opened, WATCH_FOR},
         event::Body,
     },
-    sidecar::{Look, MAX_EVENTS_PER_OPEN, Plaintext, Sidecar, Unopened},
+    sidecar::{Look, MAX_EVENTS_PER_OPEN, Plaintext, Purpose, Sidecar, Unopened},
 };
 
 pub struct Lane {
@@ -204,7 +204,7 @@ impl Lane {
     ) -> Result<(Option<Opened>, Next), Setback> {
         let (mut admitted, mut opened, mut next) = (Vec::new(), None, Next::End(EnvelopeEnd::Opened));
         for ghost in targets {
-            match self.open(&ghost, &[ciphertext], Look { authenticate: true, ..look }).await?.pop() {
+            match self.open(&ghost, &[ciphertext], Look { purpose: Purpose::Authorise, ..look }).await?.pop() {
                 Some(Ok(plaintext)) => {
                     opened = Some(plaintext);
                     admitted.push(ghost);
@@ -243,7 +243,7 @@ fn look(envelope: &Envelope, began: Timestamp) -> Look {
         true => (envelope.deadline, Duration::ZERO),
         false => (envelope.received_at, WATCH_FOR),
     };
-    Look { synced_since: since, authenticate: false, watch_for }
+    Look { synced_since: since, purpose: Purpose::Peek, watch_for }
 }
 
 fn next_after(unopened: Unopened) -> Next {
@@ -251,6 +251,8 @@ fn next_after(unopened: Unopened) -> Next {
         Unopened::KeyMissing => Next::AwaitKey,
         Unopened::SenderUnreachable => Next::AwaitRepair,
         Unopened::SenderMismatch => Next::End(EnvelopeEnd::SenderMismatch),
+        Unopened::UntrustedDevice => Next::End(EnvelopeEnd::UntrustedDevice),
+        Unopened::RestoredKey => Next::End(EnvelopeEnd::RestoredKey),
         Unopened::UnknownDevice => Next::End(EnvelopeEnd::UnknownDevice),
         Unopened::Undecryptable | Unopened::Unspecified => Next::End(EnvelopeEnd::Undecryptable),
     }

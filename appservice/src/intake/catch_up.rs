@@ -21,21 +21,21 @@ const RETRY_UNFINISHED: Duration = Duration::from_secs(2);
 const PAGES_PER_TURN: usize = 20;
 
 /// Sweeps at start and whenever the homeserver comes back, and slowly in between.
-pub async fn run(context: Arc<Context>, first_sweep_done: watch::Sender<bool>) {
+pub async fn run(context: Arc<Context>) {
     let mut is_up = context.homeserver_is_up.subscribe();
     while is_up.wait_for(|is_up| *is_up).await.is_ok() {
         let sweeps = async {
             let mut sweeper = Sweeper { context: &context, pushed: context.pushed.subscribe() };
             sweeper.after_outage().await;
-            first_sweep_done.send_replace(true);
+            context.is_caught_up.send_replace(true);
             loop {
                 sleep(context.config.catch_up_interval).await;
                 sweeper.sweep(SWEEP_PACE).await;
             }
         };
-        // In its own right a sweep may stop anywhere: each page is one commit, and is read again if lost.
+        // A sweep may stop anywhere: each page is one commit, and is read again if lost.
         tokio::select! {
-            _ = is_up.changed() => {}
+            _ = is_up.changed() => drop(context.is_caught_up.send_replace(false)),
             () = sweeps => {}
         }
     }

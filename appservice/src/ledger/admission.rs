@@ -103,19 +103,23 @@ impl Commit<'_> {
         targets: &[(UserId, Addressed)],
         mut refusal: Option<JobEnd>,
     ) -> Result<()> {
-        let (mut key, mut thread) = (origin.event, message.relation.thread.clone());
+        let (mut key, mut thread, mut quotes) =
+            (origin.event, message.relation.thread.clone(), message.relation.replies_to.clone());
         if let (None, Some(original)) = (refusal, &message.relation.replaces) {
-            let known = "SELECT sender_mxid, thread_root, replaces FROM bridge_events WHERE matrix_event_id = $1 AND room_id = $2";
-            match self.optional::<(UserId, _, Option<EventId>)>(sql!(known, original, origin.room)).await? {
+            let known = "SELECT sender_mxid, thread_root, replies_to, replaces FROM bridge_events
+                WHERE matrix_event_id = $1 AND room_id = $2";
+            match self.optional::<(UserId, _, _, Option<EventId>)>(sql!(known, original, origin.room)).await? {
                 // Keyed by the original, an edit finds the original's job and runs nothing again.
-                Some((sender, root, None)) if sender == *origin.sender => (key, thread) = (original, root),
+                Some((sender, root, quoted, None)) if sender == *origin.sender => {
+                    (key, thread, quotes) = (original, root, quoted)
+                }
                 Some(_) => return Ok(()),
                 None => refusal = Some(JobEnd::UnknownOriginal),
             }
         }
         for (ghost, addressed) in targets {
             let mention = Mention { matrix_event_id: key.clone(), ..origin.mention(ghost, thread.as_ref()) };
-            let (quotes, is_direct) = (message.relation.replies_to.clone(), *addressed == Addressed::AsDirectChat);
+            let (quotes, is_direct) = (quotes.clone(), *addressed == Addressed::AsDirectChat);
             let refusal = refusal.or((*addressed == Addressed::InVain).then_some(JobEnd::GhostNotInRoom));
             let salt = hex::encode(rand::random::<[u8; 16]>());
             self.admit_job(&mention, Prompt { said: said.clone(), quotes, is_direct, salt }, *addressed, refusal)

@@ -28,8 +28,7 @@ impl Commit<'_> {
                 let named = self.ledger.ghost_named(&name, ghosts).or(only);
                 match named.filter(|ghost| usable.iter().any(|agent| agent.ghost == **ghost)) {
                     Some(ghost) => {
-                        self.forget_context(&origin.mention(ghost, command.thread_root.as_ref()).conversation())
-                            .await?;
+                        self.forget_context(&origin.mention(ghost, command.thread_root.as_ref())).await?;
                         catalogue::FORGOTTEN.into()
                     }
                     None => catalogue::NO_SUCH_AGENT.into(),

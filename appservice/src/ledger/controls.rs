@@ -1,5 +1,7 @@
 //! A job's outbox toward its agent: cancels, and answers to its questions.
 
+use std::time::Duration;
+
 use strum::Display;
 
 use super::{
@@ -18,6 +20,7 @@ use crate::model::{
 /// For one job. Past the first, its task ends when its question times out.
 const MAX_ANSWERS: i64 = 100;
 const MAX_CANCELS: i64 = 5;
+const CLOCK_SKEW: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Copy, Debug, Display)]
 #[strum(serialize_all = "snake_case")]
@@ -81,6 +84,14 @@ impl Ledger {
         commit.finish().await
     }
 
+    /// When the question was posted. `None` while it has not been, or while an envelope could be its answer.
+    pub async fn unanswered_since(&self, job: &Leased<Job>) -> Result<Option<Timestamp>> {
+        let unanswered = "SELECT question_sent_at FROM bridge_delegations j WHERE id = $1 AND NOT EXISTS (
+            SELECT 1 FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = j.room_id
+            AND sender_mxid = j.sender_mxid AND attempts = 0)";
+        Ok(self.read(sql!(unanswered, job.lease.id)).await?.into_iter().find_map(|(sent_at,)| sent_at))
+    }
+
     /// Ends a control, and tells the room `remark` if there is something to tell.
     pub async fn end_control(
         &self,
@@ -97,6 +108,9 @@ impl Ledger {
         commit.wakes.scrub = true;
         if let Some(remark) = remark {
             let row = commit.job(job.lease.id).await?;
+            let hurry =
+                "UPDATE bridge_outbox SET due_at = $2 WHERE job_id = $1 AND due_at > $2 AND first_attempt_at IS NULL";
+            commit.run(sql!(hurry, row.id, now)).await?;
             commit.enqueue(Draft::reply(&row, Kind::Remark, &control.event, Content::words(remark))).await?;
         }
         commit.finish().await
@@ -109,14 +123,16 @@ impl Commit<'_> {
         let asking = sql!(
             "SELECT * FROM bridge_delegations j
              WHERE ended_at IS NULL AND room_id = $1 AND ghost_mxid = $2 AND sender_mxid = $3
-             AND state = 'awaiting_input' AND asked_at <= $4
-             AND (conversation = $5 OR EXISTS (SELECT 1 FROM bridge_outbox WHERE job_id = j.id AND event_id = $6))
+             AND state = 'awaiting_input'
+             AND EXISTS (SELECT 1 FROM bridge_outbox WHERE job_id = j.id AND (event_id = $6
+                 OR j.conversation = $5 AND kind = 'question' AND turn = j.turn - 1 AND first_attempt_at <= $4))
              AND NOT EXISTS (SELECT 1 FROM bridge_delegation_controls WHERE job_id = j.id AND state = 'pending')
              ORDER BY CASE WHEN conversation = $5 THEN 1 ELSE 0 END LIMIT 1",
             &message.room_id,
             &message.ghost_mxid,
             &message.sender_mxid,
-            message.received_at,
+            // What was written before the question went out is no answer to it.
+            message.received_at.min(message.origin_server_ts + CLOCK_SKEW),
             message.conversation(),
             &prompt.quotes,
         );

@@ -64,13 +64,14 @@ impl Commit<'_> {
             return Ok(());
         }
         let tombstone = sql!(
-            "INSERT INTO bridge_events (matrix_event_id, room_id, sender_mxid, fingerprint, thread_root, replaces, retained_from)
-             VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT DO NOTHING RETURNING id",
+            "INSERT INTO bridge_events (matrix_event_id, room_id, sender_mxid, fingerprint, thread_root, replies_to, replaces,
+                 retained_from) VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING RETURNING id",
             &event.id,
             &event.room,
             &event.sender,
             &event.fingerprint,
             &event.relation.thread,
+&event.relation.replies_to,
 &event.relation.replaces,
             // An event dated in the future could otherwise outlive its tombstone and run again.
             self.now.max(event.sent_at),

@@ -30,7 +30,7 @@ pub struct JobRow {
     a2a_task_id: Option<String>,
     reply_event_id: Option<EventId>,
     called_at: Option<Timestamp>,
-    asked_at: Option<Timestamp>,
+
     question_id: Option<String>,
 }
 
@@ -47,10 +47,10 @@ impl JobRow {
             called_at,
             question_id,
         });
-        let state = match (self.state.as_str(), task, self.asked_at) {
+        let state = match (self.state.as_str(), task) {
             ("pending", ..) => JobState::Pending,
-            ("awaiting_task", Some(task), _) => JobState::AwaitingTask(task),
-            ("awaiting_input", Some(task), Some(asked_at)) => JobState::AwaitingInput { task, asked_at },
+            ("awaiting_task", Some(task)) => JobState::AwaitingTask(task),
+            ("awaiting_input", Some(task)) => JobState::AwaitingInput(task),
             _ => JobState::Prepared,
         };
         let prompt = self.prompt.and_then(|json| json.0).ok_or(sqlx::Error::RowNotFound)?;
@@ -136,8 +136,8 @@ impl Ledger {
         commit.rest(job.lease, now + self.rules.conduct.input_wait).await?;
         let row = commit.job(job.lease.id).await?;
         let ask =
-            "UPDATE bridge_delegations SET state = 'awaiting_input', asked_at = $2, question_id = $3, turn = turn + 1
-            WHERE id = $1 AND state = 'awaiting_task'";
+            "UPDATE bridge_delegations SET state = 'awaiting_input', asked_at = $2, question_id = $3, turn = turn + 1,
+            question_sent_at = NULL WHERE id = $1 AND state = 'awaiting_task'";
         moved(commit.run(sql!(ask, row.id, now, question_id)).await?)?;
 
         let turn = commit.close_turn(&row).await?;

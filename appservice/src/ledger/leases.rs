@@ -1,11 +1,13 @@
 //! The work queues, and the leases that fence their workers.
 
-use std::{collections::HashSet, sync::atomic::Ordering};
+use std::{collections::HashSet, sync::atomic::Ordering, time::Duration};
 
 use sqlx::AssertSqlSafe;
 
 use super::{Error, Ledger, Result, commit::Commit};
 use crate::model::Timestamp;
+
+const LONGEST_WAIT_WITH_A_CONTROL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Queue {
@@ -93,6 +95,9 @@ impl Ledger {
     /// Gives a row back after a failed attempt, to be claimed again at `until`.
     pub async fn postpone(&self, lease: Lease, until: Timestamp, now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;
+        // A cancel must not wait out the backoff of the polls that failed before it.
+        let is_overtaken = lease.queue == Queue::Jobs && commit.has_pending_control(lease.id).await?;
+        let until = if is_overtaken { until.min(now + LONGEST_WAIT_WITH_A_CONTROL) } else { until };
         commit.release(lease, Some(until), lease.failures.saturating_add(1)).await?;
         commit.finish().await
     }

@@ -152,6 +152,7 @@ impl Commit<'_> {
             (true, Membership::Join) => self.join(room, user, event.sent_at).await?,
             (true, Membership::Gone) => self.leave(room, user).await?,
             (false, Membership::Gone) => self.asker_left(room, user).await?,
+            (false, Membership::Join) => self.asker_joined(room, user).await?,
             (false, _) => {}
         }
         let follow_up = match membership {
@@ -220,6 +221,9 @@ impl Commit<'_> {
 
     async fn leave(&mut self, room: &RoomId, ghost: &UserId) -> Result<()> {
         self.run(sql!("DELETE FROM bridge_memberships WHERE room_id = $1 AND ghost_mxid = $2", room, ghost)).await?;
+        let unsent = "DELETE FROM bridge_outbox WHERE kind = 'welcome' AND due_at IS NOT NULL AND room_id = $1 AND ghost_mxid = $2";
+        self.run(sql!(unsent, room, ghost)).await?;
+        self.wakes.queue(Queue::Outbox);
         // After a later join the room is welcomed again, and what was said meanwhile is not caught up on.
         let reset = "UPDATE bridge_rooms SET catch_up_cursor = NULL, welcomed_at = NULL WHERE room_id = $1
             AND NOT EXISTS (SELECT 1 FROM bridge_memberships WHERE room_id = $1 AND state = 'joined')";

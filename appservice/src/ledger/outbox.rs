@@ -11,11 +11,12 @@ use crate::model::{
     outgoing::{Body, Content, Kind},
 };
 
-/// A job's messages go out one after another, and a room's welcome before them all.
+/// A job's messages go out one after another. A room's welcome goes before them all, unless its ghost is failing.
 pub const IS_NEXT: &str = "NOT EXISTS (SELECT 1 FROM bridge_outbox ahead
         WHERE ahead.job_id = q.job_id AND ahead.id < q.id AND ahead.due_at IS NOT NULL)
     AND NOT EXISTS (SELECT 1 FROM bridge_outbox w
-        WHERE w.kind = 'welcome' AND w.due_at IS NOT NULL AND w.room_id = q.room_id AND w.id <> q.id)";
+        WHERE w.kind = 'welcome' AND w.due_at IS NOT NULL AND w.room_id = q.room_id AND q.kind <> 'welcome'
+        AND (w.ghost_mxid = q.ghost_mxid OR w.failures < 5))";
 
 /// A message, and all that its sender must know.
 #[derive(sqlx::FromRow)]
@@ -211,6 +212,10 @@ impl Commit<'_> {
     async fn advance_job(&mut self, job: i64, outgoing: &Outgoing, event: Option<&EventId>) -> Result<()> {
         match (outgoing.kind, event) {
             (Kind::Status, Some(_)) => self.add_extras(job, outgoing.turn).await?,
+            (Kind::Question, _) => {
+                self.run(sql!("UPDATE bridge_delegations SET question_sent_at = $2 WHERE id = $1", job, self.now))
+                    .await?;
+            }
             (Kind::Disarm, _) => {
                 let disarm = "UPDATE bridge_outbox SET delay_id = NULL WHERE job_id = $1 AND turn = $2";
                 self.run(sql!(disarm, job, outgoing.turn)).await?;

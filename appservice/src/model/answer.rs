@@ -99,8 +99,11 @@ impl Task {
 
     /// The answer of a completed task, without what the agent repeated of itself or of `prompt`.
     pub fn answer(&self, prompt: &str, policy: &FilePolicy) -> Outcome {
-        let sections = self.artifact_texts().chain(self.status.message.chunks(1).map(markdown));
-        let mut sections = distinct(sections);
+        let mut sections: Vec<_> = self.artifact_texts().collect();
+        if !sections.contains(&markdown(&self.status.message)) {
+            sections.extend(self.status.message.chunks(1).map(markdown));
+        }
+        let mut sections = distinct(sections.into_iter());
         // An agent that says nothing else may mean it.
         if sections.len() > 1 {
             sections.retain(|section| section.trim() != prompt.trim());

@@ -75,6 +75,8 @@ pub enum EnvelopeEnd {
     EventGone,
     SenderMismatch,
     UnknownDevice,
+    UntrustedDevice,
+    RestoredKey,
     Replay,
 }
 

@@ -85,10 +85,7 @@ pub enum JobState {
     /// The agent may have been called.
     Prepared,
     AwaitingTask(KnownTask),
-    AwaitingInput {
-        task: KnownTask,
-        asked_at: Timestamp,
-    },
+    AwaitingInput(KnownTask),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -192,6 +189,12 @@ impl From<FileProblem> for JobEnd {
 }
 
 impl JobEnd {
+    /// Whether another message could succeed where this one failed.
+    pub fn faults_the_message(self) -> bool {
+        use JobEnd::*;
+        matches!(self, NotDirect | ClearInEncryptedRoom | FileTooLarge | FileType | FileUnavailable | FileDamaged)
+    }
+
     /// The job's terminal state, and the `outcome` of its audit record.
     pub fn verdict(self) -> (&'static str, &'static str) {
         use JobEnd::*;

@@ -23,7 +23,14 @@ pub fn router(context: Arc<Context>) -> Router {
 }
 
 pub fn metrics_router(context: Arc<Context>) -> Router {
-    let metrics = async |State(context): State<Arc<Context>>| ([(CONTENT_TYPE, OPENMETRICS)], context.metrics.render());
+    let metrics = async |State(context): State<Arc<Context>>| {
+        if let Some(sidecar) = &context.sidecar
+            && let Ok(Ok(status)) = timeout(CHECK_TIMEOUT, sidecar.status()).await
+        {
+            context.metrics.mirror_findings(status.findings);
+        }
+        ([(CONTENT_TYPE, OPENMETRICS)], context.metrics.render())
+    };
     Router::new().route("/metrics", get(metrics)).with_state(context)
 }
 

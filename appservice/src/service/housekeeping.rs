@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::watch, time::sleep};
+use tokio::time::sleep;
 
 use crate::{clock, context::Context, telemetry::audit};
 
@@ -36,10 +36,10 @@ pub async fn scrub(context: Arc<Context>) {
     }
 }
 
-pub async fn purge(context: Arc<Context>, mut has_caught_up: watch::Receiver<bool>) {
-    // After a long stop, the first sweep meets events that only their overdue tombstones show to be done.
-    let _ = has_caught_up.wait_for(|done| *done).await;
+pub async fn purge(context: Arc<Context>) {
     loop {
+        // After a long outage, the first sweep meets events that only their overdue tombstones show to be done.
+        let _ = context.is_caught_up.subscribe().wait_for(|done| *done).await;
         if let Err(error) = context.ledger.purge(clock::now()).await {
             tracing::error!("{error}");
         }

@@ -10,10 +10,9 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use axum::serve::ListenerExt;
-use sotto_common::{files, layout::Layout, process};
+use sotto_common::{files, layout::Layout, process, walls::Walls};
 use tokio::{
     net::TcpListener,
-    sync::watch,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -26,9 +25,10 @@ const CONCURRENT_REVIEWS: usize = 8;
 const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
-    let stop = process::stop_requested(supervised)?;
     let config = Config::load(&layout)?;
     process::start_logging(config.shared.log_level);
+    Walls { readable: &["/".into()], hidden: &layout.crypto(), writable: &[&layout.app()] }.raise();
+    let stop = process::stop_requested(supervised)?;
     let context = Arc::new(Context::new(config).await?);
     let Config { listen, metrics_listen, concurrency, drain_timeout, .. } = context.config;
 
@@ -40,7 +40,7 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
 
     // These finish what they have begun. The others may stop anywhere.
     let (mut working, mut replying, mut background) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
-    let (stop_replying, (caught_up, has_caught_up)) = (CancellationToken::new(), watch::channel(false));
+    let stop_replying = CancellationToken::new();
     working.spawn(async { drop(api.await) });
     working.spawn(derive::run(context.clone()));
     working.spawn(dispatch::run(context.clone(), concurrency, context.draining.clone(), delegate::advance));
@@ -60,12 +60,12 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     background.spawn(reply::keep_outage_notices_back(context.clone()));
     background.spawn(profiles::keep_current(context.clone()));
     background.spawn(housekeeping::stay_sole_owner(context.clone()));
-    background.spawn(intake::catch_up::run(context.clone(), caught_up));
+    background.spawn(intake::catch_up::run(context.clone()));
     background.spawn(neighbours::watch_homeserver(context.clone()));
     background.spawn(neighbours::keep_ghosts_ready(context.clone()));
     background.spawn(housekeeping::write_audit(context.clone()));
     background.spawn(housekeeping::scrub(context.clone()));
-    background.spawn(housekeeping::purge(context.clone(), has_caught_up));
+    background.spawn(housekeeping::purge(context.clone()));
     background.spawn(async { drop(metrics.await) });
     background.spawn(async { drop(admin.await) });
     tracing::info!(%listen, agents = context.config.agents.len(), "the appservice is listening");

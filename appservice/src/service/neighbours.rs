@@ -60,7 +60,12 @@ pub async fn keep_ghosts_ready(context: Arc<Context>) {
         };
         something_is_back = tokio::select! {
             _ = agents.changed() => false,
-            _ = homeserver.changed() => *homeserver.borrow(),
+            _ = homeserver.changed() => {
+                // It may be back from a backup, without its ghosts or their keys.
+                let is_up = *homeserver.borrow();
+                context.ready_ghosts.send_if_modified(|ready| !is_up && !std::mem::take(ready).is_empty());
+                is_up
+            }
             _ = sidecar.changed() => true,
             () = sleep(pause) => false,
         };

@@ -5,7 +5,7 @@ use std::{path::Path, time::Duration};
 use futures_util::{Stream, StreamExt};
 use serde_json::Value;
 use sotto_proto::{self as proto, MAX_MESSAGE_BYTES, RETRY_AFTER_MS, crypto_client::CryptoClient, opening};
-pub use sotto_proto::{MAX_EVENTS_PER_OPEN, StatusResponse as Status, Unopened};
+pub use sotto_proto::{MAX_EVENTS_PER_OPEN, Purpose, StatusResponse as Status, Unopened};
 use tonic::{
     Code,
     transport::{Channel, Endpoint},
@@ -52,7 +52,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Copy)]
 pub struct Look {
     pub synced_since: Timestamp,
-    pub authenticate: bool,
+    pub purpose: Purpose,
     /// Zero for a last look.
     pub watch_for: Duration,
 }
@@ -124,7 +124,7 @@ impl Sidecar {
             room_id: room.to_string(),
             events: events.iter().map(|event| event.0.clone()).collect(),
             synced_within_ms: age_ms(look.synced_since),
-            authenticate: look.authenticate,
+            purpose: look.purpose.into(),
             watch_for_ms: look.watch_for.as_millis() as u64,
         };
         let openings = self.0.clone().open(request).await?.into_inner().openings;

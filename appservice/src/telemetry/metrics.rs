@@ -16,19 +16,25 @@ pub struct Metrics {
     conflicts: Counter,
     envelopes_lost: Labelled,
     jobs_ended: Labelled,
+    findings: Labelled,
 }
 
 impl Metrics {
     pub fn new() -> Self {
         let mut registry = Registry::with_prefix("sotto");
         let (pushed, malformed, conflicts) = <(Counter, Counter, Counter)>::default();
-        let (envelopes_lost, jobs_ended) = <(Labelled, Labelled)>::default();
+        let (envelopes_lost, jobs_ended, findings) = <(Labelled, Labelled, Labelled)>::default();
         registry.register("events_pushed", "Well-formed events that were acknowledged", pushed.clone());
         registry.register("events_malformed", "Pushed events that were skipped as malformed", malformed.clone());
         registry.register("event_conflicts", "Event IDs that came back as another event", conflicts.clone());
         registry.register("envelopes_lost", "Envelopes that expired or were denied", envelopes_lost.clone());
         registry.register("jobs_ended", "Jobs that reached a terminal state", jobs_ended.clone());
-        Self { registry, pushed, malformed, conflicts, envelopes_lost, jobs_ended }
+        registry.register(
+            "identity_findings",
+            "What the sidecar found wrong with devices and identities",
+            findings.clone(),
+        );
+        Self { registry, pushed, malformed, conflicts, envelopes_lost, jobs_ended, findings }
     }
 
     pub fn count_pushed(&self, well_formed: usize, malformed: usize) {
@@ -52,6 +58,14 @@ impl Metrics {
             "fgentic.encrypted_intake.v1" => self.envelopes_lost.get_or_create(&labels).inc(),
             _ => self.conflicts.inc(),
         };
+    }
+
+    /// The sidecar has no port of its own, so its counts are shown here.
+    pub fn mirror_findings(&self, counts: impl IntoIterator<Item = (String, u64)>) {
+        self.findings.clear();
+        for (finding, count) in counts {
+            self.findings.get_or_create(&vec![("finding", finding)]).inc_by(count);
+        }
     }
 
     pub fn render(&self) -> String {

@@ -11,7 +11,10 @@ use tracing::level_filters::LevelFilter;
 use url::Url;
 pub use values::{Name, ServerName, Setting};
 
-use crate::namespace::{DEFAULT_GHOST_PREFIX, Namespace};
+use crate::{
+    homeserver::Transport,
+    namespace::{DEFAULT_GHOST_PREFIX, Namespace},
+};
 
 /// A settings file, and the mistakes found in it so far.
 pub struct SettingsFile {
@@ -184,6 +187,11 @@ pub struct SharedSettings {
 }
 
 impl SharedSettings {
+    /// The way to the homeserver that these settings describe.
+    pub fn transport(&self) -> Result<Transport> {
+        Transport::new(self.homeserver.clone(), &self.as_token)
+    }
+
     /// Reads them from the top of a file.
     pub fn read(section: &mut Section) -> Option<Self> {
         let homeserver = section.required("homeserver");

@@ -1,16 +1,19 @@
-//! Keeps other users' devices current.
+//! Keeps other users' devices current, and decides which of them are trusted.
 //!
 //! The machine's own tracking is left off. It would query everyone whom the ghost ever met after each
 //! restart, where this queries a user only when a mention or a seal depends on them.
 
 use std::time::Duration;
 
-use matrix_sdk_crypto::types::DeviceKeys;
+use matrix_sdk_crypto::{LocalTrust, types::DeviceKeys};
 use ruma::{OwnedDeviceId, OwnedUserId, TransactionId, UserId, api::client::keys::get_keys::v3 as query};
 use tokio::time::Instant;
 
-use super::Ghost;
-use crate::fault::Fault;
+use super::{
+    Ghost,
+    identity::{master_key_in, master_key_of},
+};
+use crate::{config::DeviceTrust, fault::Fault, findings::Finding};
 
 /// Sync does not report every change, so even a quiet user is queried again after this.
 const CURRENT_FOR: Duration = Duration::from_secs(3600);
@@ -43,6 +46,15 @@ impl Ghost {
             response.device_keys.entry((**user).to_owned()).or_default();
         }
 
+        for user in &answered {
+            if let (Some(known), Some(now)) =
+                (master_key_of(&self.machine, user).await?, master_key_in(&response, user))
+                && known != now
+            {
+                self.report(Finding::UserIdentityChanged, user, &now);
+            }
+        }
+
         // The machine ignores new keys under a known device ID, so show it the device gone, then back.
         let replaced = self.replaced_devices(&response).await?;
         if !replaced.is_empty() {
@@ -56,7 +68,28 @@ impl Ghost {
         }
         self.machine.mark_request_as_sent(&TransactionId::new(), &response).await?;
         for user in answered {
+            self.judge_devices(user).await?;
             self.current.put((*user).to_owned(), began);
+        }
+        Ok(())
+    }
+
+    /// Marks the devices that are not trusted. The machine then withholds keys from them, and tells them so.
+    async fn judge_devices(&self, user: &UserId) -> Result<(), Fault> {
+        // The store keeps an identity that the homeserver stops showing, so removing one lowers nothing.
+        let identity = self.machine.get_identity(user, None).await?;
+        let is_violated = identity.as_ref().is_some_and(|identity| identity.has_verification_violation());
+        let needs_signature = match self.surroundings.config.device_trust {
+            DeviceTrust::Auto => identity.is_some(),
+            DeviceTrust::CrossSigned => true,
+            DeviceTrust::Any => false,
+        };
+        let devices: Vec<_> = self.machine.get_user_devices(user, None).await?.devices().collect();
+        for device in devices {
+            let is_excluded = is_violated || needs_signature && !device.is_cross_signed_by_owner();
+            if is_excluded != device.is_blacklisted() {
+                device.set_local_trust(if is_excluded { LocalTrust::BlackListed } else { LocalTrust::Unset }).await?;
+            }
         }
         Ok(())
     }

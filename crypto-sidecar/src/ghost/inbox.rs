@@ -2,19 +2,23 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
+use matrix_sdk_common::deserialized_responses::ProcessedToDeviceEvent;
 use matrix_sdk_crypto::EncryptionSyncChanges;
 use ruma::{OneTimeKeyAlgorithm, UInt, UserId, events::AnyToDeviceEvent, serde::Raw};
+use sha2::{Digest, Sha256};
 use sotto_common::{backoff::Backoff, homeserver};
 use sotto_proto::KeyLanded;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{DECRYPT_ALL, Ghost};
+use super::{DECRYPT_ALL, Ghost, provision::stopped};
 use crate::{
     fault::Fault,
+    findings::Finding,
     homeserver::{SyncCursor, Synced},
 };
 
+const LAST_PAGE: &str = "sotto.last_page";
 const LONG_POLL: Duration = Duration::from_secs(30);
 /// Half of what the machine publishes, so that a refill is rare on the path of an answer.
 const FEWEST_ONE_TIME_KEYS: u32 = 25;
@@ -26,7 +30,7 @@ pub type Polled = (Instant, Result<Synced, homeserver::Error>);
 
 #[derive(Default)]
 pub struct Inbox {
-    /// Kept in memory only. After a restart the homeserver repeats the last page, which the machine ignores.
+    /// Kept in memory only. After a restart the homeserver repeats the last page, which is skipped.
     cursor: SyncCursor,
     /// When the latest sync that emptied the inbox began.
     drained_at: Option<Instant>,
@@ -100,18 +104,19 @@ impl Ghost {
 
         if synced.started_over {
             self.current.clear();
+            self.chores.check_standing_soon();
         }
         for user in e2ee.device_lists.changed.iter().chain(&e2ee.device_lists.left) {
             if let Ok(user) = <&UserId>::try_from(user.as_str()) {
                 self.current.pop(user);
+                if user == self.machine.user_id() {
+                    self.chores.check_standing_soon();
+                }
             }
         }
         // With nothing to acknowledge no cursor is kept, so none can go stale.
         let acknowledge = (!to_device.events.is_empty()).then_some(to_device.next_batch);
-        // One at a time: within one call the last copy of a session wins, which lets a member claim another's.
-        for event in to_device.events {
-            self.feed(vec![event], &BTreeMap::new(), None).await?;
-        }
+        self.take_messages(to_device.events).await?;
         self.inbox.cursor = SyncCursor { pos: Some(synced.pos), acknowledge };
 
         // Only after the last page: the messages still waiting were made with the keys that a refill could push out.
@@ -128,12 +133,32 @@ impl Ghost {
         Ok(drained)
     }
 
+    async fn take_messages(&mut self, events: Vec<Raw<AnyToDeviceEvent>>) -> Result<(), Fault> {
+        if events.is_empty() {
+            return Ok(());
+        }
+        // The last page comes again after a restart, and a repeated Olm message looks like a broken session.
+        let fed_before: Vec<String> = self.machine.store().get_value(LAST_PAGE).await?.unwrap_or_default();
+        let page: Vec<_> = events.iter().map(|event| hex::encode(Sha256::digest(event.json().get()))).collect();
+        let mut unreadable = Vec::new();
+        // One at a time: within one call the last copy of a session wins, which lets a member claim another's.
+        for (event, _) in events.into_iter().zip(&page).filter(|(_, hash)| !fed_before.contains(hash)) {
+            unreadable.extend(self.feed(vec![event], &BTreeMap::new(), None).await?);
+        }
+        self.machine.store().set_value(LAST_PAGE, &page).await?;
+        for event in unreadable {
+            self.note_unreadable(&event);
+        }
+        Ok(())
+    }
+
+    /// Returns the Olm messages that did not decrypt.
     async fn feed(
         &mut self,
         to_device_events: Vec<Raw<AnyToDeviceEvent>>,
         one_time_keys_counts: &BTreeMap<OneTimeKeyAlgorithm, UInt>,
         unused_fallback_keys: Option<&[OneTimeKeyAlgorithm]>,
-    ) -> Result<(), Fault> {
+    ) -> Result<Vec<Raw<AnyToDeviceEvent>>, Fault> {
         let changes = EncryptionSyncChanges {
             to_device_events,
             changed_devices: &Default::default(),
@@ -141,20 +166,36 @@ impl Ghost {
             unused_fallback_keys,
             next_batch_token: None,
         };
-        let (_, keys) = self.machine.receive_sync_changes(changes, &DECRYPT_ALL).await?;
+        let (processed, keys) = self.machine.receive_sync_changes(changes, &DECRYPT_ALL).await?;
         for key in keys {
+            self.chores.back_up_soon();
             if self.awaited.arrived(&key.room_id, &key.session_id) {
                 let landed = KeyLanded { room_id: key.room_id.into(), session_id: key.session_id };
                 // With nobody watching there is nobody to wake: a new watcher retries everything.
                 let _ = self.surroundings.landed.send(landed);
             }
         }
-        Ok(())
+        let unreadable = |event| match event {
+            ProcessedToDeviceEvent::UnableToDecrypt { encrypted_event, .. } => Some(encrypted_event),
+            _ => None,
+        };
+        Ok(processed.into_iter().filter_map(unreadable).collect())
     }
 
     async fn upload_keys(&mut self) -> Result<(), Fault> {
         if let Some((id, keys)) = self.machine.upload_device_keys().await? {
-            let response = self.homeserver.upload_keys(&keys).await?;
+            let response = match self.homeserver.upload_keys(&keys).await {
+                // "One time key already exists": an older copy of the store is making key IDs again.
+                Err(error) if error.is_final() => {
+                    self.report(Finding::StoreRolledBack, self.machine.user_id(), self.machine.device_id().as_str());
+                    self.withdraw_one_time_keys().await?;
+                    self.homeserver.upload_keys(&keys).await.map_err(|error| match error.is_final() {
+                        true => stopped(self.machine.user_id(), "has keys that the homeserver will not take"),
+                        false => error.into(),
+                    })?
+                }
+                response => response?,
+            };
             self.machine.mark_request_as_sent(&id, &response).await?;
         }
         Ok(())

@@ -1,12 +1,17 @@
 //! One ghost: its Olm machine, and what is known about the people it talks to.
 
 mod awaited;
+mod backup;
 mod devices;
+mod identity;
 mod inbox;
 mod open;
 mod owner;
 mod provision;
+mod recovery;
+mod repair;
 mod seal;
+mod verification;
 
 use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
@@ -14,14 +19,19 @@ use lru::LruCache;
 use matrix_sdk_crypto::{DecryptionSettings, OlmMachine, TrustRequirement};
 pub use open::{OpenEvents, Opening};
 pub use owner::{Condition, Handle};
-pub use provision::reset;
+pub use recovery::{Recovered, recover, reset};
 use ruma::{OwnedRoomId, OwnedUserId};
 pub use seal::{Audience, SealEvent};
-use sotto_common::{homeserver::Transport, namespace::Namespace};
+use sotto_common::homeserver::Transport;
 use sotto_proto::KeyLanded;
 use tokio::{sync::broadcast, time::Instant};
 
-use crate::{homeserver::Homeserver, store::KeyStore};
+use crate::{
+    config::Config,
+    findings::Findings,
+    homeserver::{Homeserver, Roster},
+    store::{KeyStore, RecoveryKey},
+};
 
 /// How old a read of members or devices may be when it is relied on.
 pub const FRESHNESS: Duration = Duration::from_secs(5);
@@ -40,16 +50,18 @@ const DECRYPT_ALL: DecryptionSettings =
 /// What all ghosts share.
 pub struct Surroundings {
     store: KeyStore,
+    recovery_key: RecoveryKey,
     transport: Transport,
-    idle_sync_interval: Duration,
-    pub namespace: Namespace,
+    pub roster: Roster,
+    pub config: Config,
+    pub findings: Findings,
     pub landed: broadcast::Sender<KeyLanded>,
 }
 
 impl Surroundings {
-    pub fn new(store: KeyStore, transport: Transport, namespace: Namespace, idle_sync_interval: Duration) -> Self {
-        let landed = broadcast::Sender::new(MAX_UNANNOUNCED_KEYS);
-        Self { store, transport, idle_sync_interval, namespace, landed }
+    pub fn new(config: Config, store: KeyStore, recovery_key: RecoveryKey, transport: Transport) -> Self {
+        let (roster, landed) = (Roster::new(&transport), broadcast::Sender::new(MAX_UNANNOUNCED_KEYS));
+        Self { store, recovery_key, transport, roster, config, findings: Findings::default(), landed }
     }
 }
 
@@ -64,6 +76,10 @@ struct Ghost {
     /// When each user's devices were queried, unless a change has been reported since.
     current: LruCache<OwnedUserId, Instant>,
     rooms: LruCache<OwnedRoomId, seal::Room>,
+    reconciled_at: Instant,
+    chores: backup::Chores,
+    repairs: repair::Repairs,
+    verification: Option<verification::Flow>,
 }
 
 impl Ghost {
@@ -76,6 +92,10 @@ impl Ghost {
             awaited: Default::default(),
             current: LruCache::sparse(MAX_CURRENT_USERS),
             rooms: LruCache::sparse(MAX_ROOMS),
+            reconciled_at: Instant::now(),
+            chores: Default::default(),
+            repairs: Default::default(),
+            verification: None,
         }
     }
 }

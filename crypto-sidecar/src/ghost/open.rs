@@ -2,9 +2,7 @@
 
 use std::time::Duration;
 
-use matrix_sdk_common::deserialized_responses::{
-    AlgorithmInfo, DeviceLinkProblem, EncryptionInfo, VerificationLevel, VerificationState,
-};
+use matrix_sdk_common::deserialized_responses::{AlgorithmInfo, EncryptionInfo, VerificationLevel, VerificationState};
 use matrix_sdk_crypto::{
     MegolmError,
     types::{
@@ -13,10 +11,10 @@ use matrix_sdk_crypto::{
     },
     vodozemac::megolm::DecryptionError,
 };
-use ruma::{DeviceKeyAlgorithm, OwnedRoomId, OwnedUserId, RoomId, serde::Raw};
+use ruma::{DeviceKeyAlgorithm, OwnedRoomId, OwnedUserId, RoomId, UserId, serde::Raw};
 use serde::Deserialize;
 use serde_json::value::RawValue;
-use sotto_proto::{Plaintext, Unopened};
+use sotto_proto::{Plaintext, Purpose, Unopened};
 use tokio::time::Instant;
 
 use super::{DECRYPT_ALL, FRESHNESS, Ghost};
@@ -26,7 +24,7 @@ pub struct OpenEvents {
     pub room: OwnedRoomId,
     pub events: Vec<String>,
     pub synced_since: Instant,
-    pub authenticate: bool,
+    pub purpose: Purpose,
     pub watch_for: Duration,
 }
 
@@ -52,7 +50,7 @@ impl Sealed {
 
 impl Ghost {
     pub async fn open(&mut self, mut request: OpenEvents) -> Result<Vec<Opening>, Fault> {
-        if request.authenticate {
+        if request.purpose != Purpose::Peek {
             request.synced_since = request.synced_since.max(super::ago(FRESHNESS));
             self.sync_since(request.synced_since).await?;
         }
@@ -75,8 +73,8 @@ impl Ghost {
             decrypted = self.decrypt(&request.room, sealed).await?;
         }
         match decrypted {
-            Ok((plaintext, origin)) if request.authenticate => {
-                Ok(self.authenticate(&origin, request.synced_since).await?.map(|()| plaintext))
+            Ok((plaintext, origin)) if request.purpose != Purpose::Peek => {
+                Ok(self.authenticate(request, sealed, &origin).await?.map(|()| plaintext))
             }
             Ok((plaintext, _)) => Ok(Ok(plaintext)),
             Err(Unopened::KeyMissing) => {
@@ -106,33 +104,49 @@ impl Ghost {
             return Ok(Err(Unopened::Undecryptable));
         };
         let plaintext = Plaintext { event_type, content: content.get().into(), message_index: sealed.message_index };
-        Ok(Origin::of(sealed, &decrypted.encryption_info).map(|origin| (plaintext, origin)))
+        Ok(Origin::of(&decrypted.encryption_info).map(|origin| (plaintext, origin)))
     }
 
     /// The machine's own verdict is not enough: it also trusts a device that the key's message vouched for.
-    async fn authenticate(&mut self, origin: &Origin, since: Instant) -> Result<Result<(), Unopened>, Fault> {
-        let sender = &*origin.sender;
+    async fn authenticate(
+        &mut self,
+        request: &OpenEvents,
+        sealed: &Sealed,
+        origin: &Origin,
+    ) -> Result<Result<(), Unopened>, Fault> {
+        let sender = &*sealed.sender;
+        if request.purpose == Purpose::Authorise {
+            let session = self.machine.store().get_inbound_group_session(&request.room, &sealed.session).await?;
+            if session.is_none_or(|session| session.has_been_imported()) {
+                return Ok(Err(Unopened::RestoredKey));
+            }
+        }
+        // Only the appservice's token can post as the ghost, and its words may be from a device before this one.
+        if sender == self.machine.user_id() {
+            return Ok(if request.purpose == Purpose::Quote { Ok(()) } else { Err(Unopened::UnknownDevice) });
+        }
         self.refresh_devices(&[sender]).await?;
-        if self.current.contains(sender) && !self.queried_since(sender, since) && !self.owns_session(origin).await? {
-            // Sync does not report every new device, so ask again before refusing one.
+        let mut verdict = self.judge(sender, origin).await?;
+        if verdict.is_err() && self.current.contains(sender) && !self.queried_since(sender, request.synced_since) {
+            // Sync does not report every new device or signature, so ask again before refusing one.
             self.current.pop(sender);
             self.refresh_devices(&[sender]).await?;
+            verdict = self.judge(sender, origin).await?;
         }
-        Ok(if !self.current.contains(sender) {
-            Err(Unopened::SenderUnreachable)
-        } else if self.owns_session(origin).await? {
-            Ok(())
-        } else {
-            Err(Unopened::UnknownDevice)
-        })
+        Ok(if self.current.contains(sender) { verdict } else { Err(Unopened::SenderUnreachable) })
     }
 
-    async fn owns_session(&self, origin: &Origin) -> Result<bool, Fault> {
-        let devices = self.machine.get_user_devices(&origin.sender, None).await?;
-        Ok(devices.devices().any(|device| {
+    async fn judge(&self, sender: &UserId, origin: &Origin) -> Result<Result<(), Unopened>, Fault> {
+        let devices = self.machine.get_user_devices(sender, None).await?;
+        let owner = devices.devices().find(|device| {
             device.curve25519_key().is_some_and(|key| key.to_base64() == origin.curve25519)
                 && device.ed25519_key().is_some_and(|key| key.to_base64() == origin.ed25519)
-        }))
+        });
+        Ok(match owner {
+            Some(device) if device.is_blacklisted() => Err(Unopened::UntrustedDevice),
+            Some(_) => Ok(()),
+            None => Err(Unopened::UnknownDevice),
+        })
     }
 
     async fn await_key(&mut self, request: &OpenEvents, sealed: &Sealed) -> Result<(), Fault> {
@@ -158,27 +172,21 @@ impl Ghost {
     }
 }
 
-/// The device that a session's key came from, and the user who sent an event under it.
+/// The device that a session's key came from.
 struct Origin {
-    sender: OwnedUserId,
     curve25519: String,
     ed25519: String,
 }
 
 impl Origin {
-    fn of(sealed: &Sealed, info: &EncryptionInfo) -> Result<Self, Unopened> {
-        match info.verification_state {
-            VerificationState::Unverified(VerificationLevel::MismatchedSender) => return Err(Unopened::SenderMismatch),
-            // The key did not come straight from the device that it names.
-            VerificationState::Unverified(VerificationLevel::None(DeviceLinkProblem::InsecureSource)) => {
-                return Err(Unopened::UnknownDevice);
-            }
-            _ => {}
+    fn of(info: &EncryptionInfo) -> Result<Self, Unopened> {
+        if info.verification_state == VerificationState::Unverified(VerificationLevel::MismatchedSender) {
+            return Err(Unopened::SenderMismatch);
         }
         let AlgorithmInfo::MegolmV1AesSha2 { curve25519_key, sender_claimed_keys, .. } = &info.algorithm_info else {
             return Err(Unopened::Undecryptable);
         };
         let ed25519 = sender_claimed_keys.get(&DeviceKeyAlgorithm::Ed25519).ok_or(Unopened::UnknownDevice)?;
-        Ok(Self { sender: sealed.sender.clone(), curve25519: curve25519_key.clone(), ed25519: ed25519.clone() })
+        Ok(Self { curve25519: curve25519_key.clone(), ed25519: ed25519.clone() })
     }
 }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use ruma::{OwnedDeviceId, OwnedUserId};
-use sotto_proto::SealResponse;
+use sotto_proto::{Identity, SealResponse, VerifyResponse, verify_request::Move};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task::JoinHandle,
@@ -50,7 +50,11 @@ impl Handle {
     }
 
     pub async fn device(&self) -> Result<OwnedDeviceId, Fault> {
-        self.call(|ghost| async { Ok(ghost.machine.device_id().to_owned()) }.boxed()).await
+        let asked_at = Instant::now();
+        self.call(move |ghost| {
+            async move { ghost.check_standing(asked_at).await.map(|()| ghost.machine.device_id().to_owned()) }.boxed()
+        })
+        .await
     }
 
     pub async fn open(&self, events: OpenEvents) -> Result<Vec<Opening>, Fault> {
@@ -63,6 +67,14 @@ impl Handle {
 
     pub async fn seal(&self, event: SealEvent) -> Result<SealResponse, Fault> {
         self.call(|ghost| ghost.seal(event).boxed()).await
+    }
+
+    pub async fn identity(&self) -> Result<Identity, Fault> {
+        self.call(|ghost| ghost.identity().boxed()).await
+    }
+
+    pub async fn verify(&self, user: OwnedUserId, next: Move) -> Result<VerifyResponse, Fault> {
+        self.call(move |ghost| async move { ghost.verify(&user, next).await }.boxed()).await
     }
 
     async fn call<T: Send + 'static>(
@@ -92,10 +104,10 @@ impl Handle {
 
 fn needs_reopening(fault: &Fault) -> bool {
     match fault {
-        Fault::Store(_) => true,
+        Fault::Store(_) | Fault::Stopped(_) => true,
         // Provisioning again finds out what became of the device, and names the remedy.
         Fault::Homeserver(error) => error.is("M_UNKNOWN_DEVICE"),
-        Fault::Stopped(_) | Fault::Busy => false,
+        Fault::NotInRoom | Fault::Refused(_) | Fault::Busy => false,
     }
 }
 
@@ -111,6 +123,7 @@ impl Owner {
     async fn run(mut self, mut queue: mpsc::Receiver<Call>) {
         let mut tick = self.next_tick();
         loop {
+            let chores_at = self.ghost.as_ref().and_then(|ghost| ghost.chores.due_at());
             let polled = async {
                 let ghost = self.ghost.as_mut()?;
                 ghost.poll_while_waiting();
@@ -124,17 +137,21 @@ impl Owner {
                     Some(call) => call(self.ghost().await).await,
                     None => return,
                 },
+                () = sleep_until(chores_at.unwrap_or(tick)), if chores_at.is_some() => {
+                    self.in_background(async |ghost| ghost.do_chores().await).await
+                }
                 () = sleep_until(tick) => {
                     tick = self.next_tick();
                     self.in_background(async |ghost| {
                         ghost.inbox.upkeep_is_due = true;
+                        ghost.chores.check_standing_soon();
                         ghost.drain_inbox().await
                     }).await
                 }
             };
-            if reopen {
-                self.ghost = None;
-                self.report.send_replace(Condition::Unchecked);
+            if reopen && self.ghost.take().is_some() {
+                // At once, so that whatever is wrong gets its name.
+                let _ = self.ghost().await;
             }
         }
     }
@@ -142,7 +159,7 @@ impl Owner {
     async fn in_background(&mut self, work: impl AsyncFnOnce(&mut Ghost) -> Result<(), Fault>) -> bool {
         let result = async { work(self.ghost().await?).await }.await;
         result
-            .inspect_err(|fault| tracing::warn!(ghost = %self.user, "a sync failed: {fault}"))
+            .inspect_err(|fault| tracing::warn!(ghost = %self.user, "upkeep failed: {fault}"))
             .is_err_and(|fault| needs_reopening(&fault))
     }
 
@@ -177,6 +194,6 @@ impl Owner {
 
     /// Jittered, so that ghosts which started together do not sync together.
     fn next_tick(&self) -> Instant {
-        Instant::now() + self.surroundings.idle_sync_interval.mul_f64(rand::random_range(0.5..1.5))
+        Instant::now() + self.surroundings.config.idle_sync_interval.mul_f64(rand::random_range(0.5..1.5))
     }
 }

@@ -60,6 +60,7 @@ impl Ghost {
         let (recipients, settings) = self.prepare(&event.audience).await?;
         // Always, and last: the machine panics if it has to encrypt with a session that is spent.
         for share in self.machine.share_room_key(room, recipients.iter().map(AsRef::as_ref), settings).await? {
+            self.chores.back_up_soon();
             self.homeserver.send_to_device(&share).await?;
             self.machine.mark_request_as_sent(&share.txn_id, &to_device::Response::new()).await?;
         }
@@ -98,9 +99,13 @@ impl Ghost {
         self.sync_since(since).await?;
         // A read is as old as its oldest part.
         let read_at = self.inbox.drained_at().unwrap_or(since);
-        let mut members = self.homeserver.members(&audience.room).await?;
+        let mut members =
+            self.homeserver.members(&audience.room).await.map_err(|error| match error.is("M_FORBIDDEN") {
+                true => Fault::NotInRoom,
+                false => error.into(),
+            })?;
         // Ghosts never read one another, and leaving them out spares an Olm session for each pair.
-        members.retain(|member| !self.surroundings.namespace.contains(member.user.as_str()));
+        members.retain(|member| !self.surroundings.config.shared.namespace.contains(member.user.as_str()));
 
         let is_invited = |member: &Member| member.membership == Membership::Invite;
         let previous = self.rooms.peek(&audience.room);

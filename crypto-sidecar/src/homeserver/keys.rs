@@ -3,12 +3,15 @@
 use std::collections::BTreeMap;
 
 use http::Method;
-use matrix_sdk_crypto::types::requests::ToDeviceRequest;
+use matrix_sdk_crypto::types::requests::{ToDeviceRequest, UploadSigningKeysRequest};
 use ruma::{
-    UserId,
+    DeviceId, OneTimeKeyAlgorithm, UserId,
     api::{
         IncomingResponse,
-        client::keys::{claim_keys::v3 as claim, get_keys::v3 as query, upload_keys::v3 as upload},
+        client::keys::{
+            claim_keys::v3 as claim, get_keys::v3 as query, upload_keys::v3 as upload,
+            upload_signatures::v3 as signatures,
+        },
     },
 };
 use serde_json::{Value, json};
@@ -26,6 +29,23 @@ impl Homeserver {
             body["device_keys"] = json!(device_keys);
         }
         self.post(&["keys", "upload"], &body).await
+    }
+
+    /// The appservice's token needs no interactive authentication for this, and replaces whatever is there.
+    pub async fn upload_identity(&self, keys: &UploadSigningKeysRequest) -> Result<(), Error> {
+        let body = json!({
+            "master_key": keys.master_key, "self_signing_key": keys.self_signing_key, "user_signing_key": keys.user_signing_key,
+        });
+        bytes(self.request(Method::POST, CLIENT, &["keys", "device_signing", "upload"]).json(&body)).await.map(drop)
+    }
+
+    pub async fn upload_signatures(&self, signed: &signatures::Request) -> Result<signatures::Response, Error> {
+        self.post(&["keys", "signatures", "upload"], &json!(signed.signed_keys)).await
+    }
+
+    pub async fn claim_key(&self, user: &UserId, device: &DeviceId) -> Result<claim::Response, Error> {
+        let wanted = [(device.to_owned(), OneTimeKeyAlgorithm::SignedCurve25519)];
+        self.claim_keys(&claim::Request::new([(user.to_owned(), wanted.into())].into())).await
     }
 
     pub async fn query_keys(&self, users: &[&UserId]) -> Result<query::Response, Error> {

@@ -1,9 +1,11 @@
 //! The homeserver, as one ghost's device sees it.
 
+mod account;
 mod keys;
 mod rooms;
 mod sync;
 
+pub use account::Roster;
 use http::Method;
 pub use rooms::{Member, Membership};
 use ruma::{DeviceId, OwnedDeviceId, OwnedUserId, UserId};
@@ -42,14 +44,15 @@ impl Homeserver {
         bytes(request.json(&json!({ "display_name": "Sotto" }))).await.map(drop)
     }
 
-    pub async fn delete_all_devices(&self) -> Result<(), Error> {
+    pub async fn delete_devices_but(&self, kept: Option<&DeviceId>) -> Result<(), Error> {
         #[derive(Deserialize)]
         struct Devices {
             devices: Vec<Device>,
         }
 
         let Devices { devices } = json(self.request(Method::GET, CLIENT, &["devices"])).await?;
-        let ids: Vec<_> = devices.into_iter().filter_map(|device| device.device_id).collect();
+        let ids: Vec<_> =
+            devices.into_iter().filter_map(|device| device.device_id).filter(|id| Some(&**id) != kept).collect();
         bytes(self.request(Method::POST, CLIENT, &["delete_devices"]).json(&json!({ "devices": ids }))).await.map(drop)
     }
 

@@ -1,10 +1,14 @@
-//! What a seal needs to know about a room.
+//! What a seal needs to know about a room, and the room in which a verification runs.
 
 use http::Method;
-use ruma::{OwnedUserId, RoomId, UserId};
+use ruma::{
+    OwnedEventId, OwnedRoomId, OwnedUserId, RoomId, TransactionId, UserId,
+    events::{AnyMessageLikeEvent, MessageLikeEventContent},
+    serde::Raw,
+};
 use serde::Deserialize;
-use serde_json::Value;
-use sotto_common::homeserver::{Error, found, json};
+use serde_json::{Value, json};
+use sotto_common::homeserver::{Error, bytes, found, json};
 
 use super::{CLIENT, Homeserver};
 
@@ -48,6 +52,48 @@ impl Homeserver {
             Some(Member { user: UserId::parse(state_key).ok()?, membership: content.membership, event_id })
         };
         Ok(present.filter_map(member).collect())
+    }
+
+    /// A chat of two, in which only the ghost has power.
+    pub async fn create_chat(&self, user: &UserId) -> Result<OwnedRoomId, Error> {
+        #[derive(Deserialize)]
+        struct Created {
+            room_id: OwnedRoomId,
+        }
+        let room = json!({ "preset": "private_chat", "is_direct": true, "invite": [user], "name": "Verification" });
+        Ok(json::<Created>(self.request(Method::POST, CLIENT, &["createRoom"]).json(&room)).await?.room_id)
+    }
+
+    pub async fn send(&self, room: &RoomId, content: &impl MessageLikeEventContent) -> Result<OwnedEventId, Error> {
+        #[derive(Deserialize)]
+        struct Sent {
+            event_id: OwnedEventId,
+        }
+        let (event_type, transaction) = (content.event_type().to_string(), TransactionId::new());
+        let request =
+            self.request(Method::PUT, CLIENT, &["rooms", room.as_str(), "send", &event_type, transaction.as_str()]);
+        Ok(json::<Sent>(request.json(content)).await?.event_id)
+    }
+
+    /// The next events of the room, from its start if there is no cursor, and the cursor after them.
+    pub async fn events_after(
+        &self,
+        room: &RoomId,
+        cursor: Option<&str>,
+    ) -> Result<(Vec<AnyMessageLikeEvent>, Option<String>), Error> {
+        #[derive(Deserialize)]
+        struct Page {
+            chunk: Vec<Raw<AnyMessageLikeEvent>>,
+            end: Option<String>,
+        }
+        let request = self.request(Method::GET, CLIENT, &["rooms", room.as_str(), "messages"]);
+        let Page { chunk, end } =
+            json(request.query(&[("dir", Some("f")), ("limit", Some("100")), ("from", cursor)])).await?;
+        Ok((chunk.iter().filter_map(|event| event.deserialize().ok()).collect(), end))
+    }
+
+    pub async fn leave(&self, room: &RoomId) -> Result<(), Error> {
+        bytes(self.request(Method::POST, CLIENT, &["rooms", room.as_str(), "leave"]).json(&json!({}))).await.map(drop)
     }
 
     /// The content of a state event, or null if the room has none.

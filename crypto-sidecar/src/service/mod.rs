@@ -1,5 +1,6 @@
 //! The gRPC service: checks a request, hands it to its ghost's owner, and maps the result.
 
+pub mod admin;
 mod attachments;
 mod registry;
 
@@ -27,6 +28,7 @@ const LONGEST_WATCH: Duration = Duration::from_secs(600);
 /// Serves until `stop`, then lets each ghost finish what it is doing.
 pub async fn serve(
     listener: UnixListener,
+    admin: admin::Door,
     surroundings: Arc<Surroundings>,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
@@ -34,6 +36,7 @@ pub async fn serve(
     let service = CryptoServer::new(Service(registry.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
     tokio::select! {
         ended = Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)) => ended?,
+        ended = admin.serve(registry.clone()) => ended?,
         () = stop => {}
     }
     registry.close().await;
@@ -58,11 +61,12 @@ impl Crypto for Service {
         if request.events.len() > MAX_EVENTS_PER_OPEN {
             return Err(Status::invalid_argument(format!("open at most {MAX_EVENTS_PER_OPEN} events at once")));
         }
+        let purpose = request.purpose.try_into().map_err(|_| Status::invalid_argument("unknown purpose"))?;
         let events = OpenEvents {
             room: room_id(&request.room_id)?,
             events: request.events,
             synced_since: ago(Duration::from_millis(request.synced_within_ms)),
-            authenticate: request.authenticate,
+            purpose,
             watch_for: Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH),
         };
         let openings = self.0.ghost(&request.ghost)?.open(events).await?.into_iter().map(|opening| {
@@ -101,7 +105,8 @@ impl Crypto for Service {
     }
 
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
-        let mut status = proto::StatusResponse::default();
+        let mut status =
+            proto::StatusResponse { findings: self.0.surroundings.findings.counts(), ..Default::default() };
         for (ghost, condition) in self.0.conditions() {
             match condition {
                 Condition::Unchecked => {}
@@ -136,7 +141,7 @@ impl From<Fault> for Status {
         let message = fault.to_string();
         match fault {
             Fault::Stopped(_) => Self::failed_precondition(message),
-            Fault::Homeserver(error) if error.is("M_FORBIDDEN") => Self::permission_denied(message),
+            Fault::NotInRoom => Self::permission_denied(message),
             Fault::Homeserver(error) => {
                 let mut status = Self::unavailable(message);
                 if let Some(wait) = error.retry_after() {
@@ -145,6 +150,7 @@ impl From<Fault> for Status {
                 status
             }
             Fault::Store(_) => Self::data_loss(message),
+            Fault::Refused(_) => Self::invalid_argument(message),
             Fault::Busy => Self::unavailable(message),
         }
     }

@@ -30,8 +30,10 @@ impl Registry {
     }
 
     pub fn ghost(&self, user: &str) -> Result<Handle, Status> {
-        let user =
-            UserId::parse(user).ok().filter(|_| self.surroundings.namespace.contains(user)).ok_or_else(|| {
+        let user = UserId::parse(user)
+            .ok()
+            .filter(|_| self.surroundings.config.shared.namespace.contains(user))
+            .ok_or_else(|| {
                 Status::failed_precondition(format!(
                     "{user} is no ghost here; give both settings files the same `server_name` and `ghost_prefix`"
                 ))

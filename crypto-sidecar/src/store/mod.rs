@@ -1,5 +1,7 @@
 //! The key store: one encrypted SQLite database per ghost, under one key and one lock.
 
+mod recovery_key;
+
 use std::{
     fs::{self, File},
     io::ErrorKind,
@@ -8,6 +10,7 @@ use std::{
 
 use anyhow::{Context, Result, bail};
 use matrix_sdk_sqlite::{OpenStoreError, SqliteCryptoStore, SqliteStoreConfig};
+pub use recovery_key::RecoveryKey;
 use ruma::UserId;
 use secrecy::{ExposeSecret, ExposeSecretMut, SecretBox, zeroize::Zeroizing};
 use sotto_common::files;
@@ -17,6 +20,8 @@ type StoreKey = SecretBox<[u8; 32]>;
 pub struct KeyStore {
     ghosts: PathBuf,
     key: StoreKey,
+    /// No ghost had keys when it was opened.
+    pub was_empty: bool,
     /// Two machines on one store would reuse Megolm indexes without any error.
     _lock: File,
 }
@@ -30,7 +35,7 @@ impl KeyStore {
         let mut stored = fs::read_dir(&ghosts)?.flatten().map(|entry| entry.path());
         let sample = stored.find(|path| path.is_dir());
         let remedy = format!(
-            "Put the right key back. If it is lost, move {} away and run `sotto-crypto reset` for each ghost",
+            "Put the right key back. If it is lost, move {} away and run `sotto-crypto recover`",
             ghosts.display()
         );
         let key = match read_key(&key_file)? {
@@ -38,7 +43,13 @@ impl KeyStore {
             None if sample.is_none() => create_key(&key_file)?,
             None => bail!("the store key {} is missing. {remedy}", key_file.display()),
         };
-        let store = Self { ghosts, key, _lock: lock };
+        // SQLite would otherwise spill to /tmp, which is outside the walls.
+        rusqlite::Connection::open_in_memory()?.pragma_update(
+            None,
+            "temp_store_directory",
+            ghosts.to_string_lossy(),
+        )?;
+        let store = Self { ghosts, key, was_empty: sample.is_none(), _lock: lock };
         // Any other fault of one database stops only its own ghost.
         if let Some(sample) = sample
             && let Err(OpenStoreError::InitCipher(_)) = store.open_database(&sample).await
@@ -50,6 +61,10 @@ impl KeyStore {
 
     pub async fn of(&self, ghost: &UserId) -> Result<SqliteCryptoStore, OpenStoreError> {
         self.open_database(&self.folder_of(ghost)).await
+    }
+
+    pub fn has(&self, ghost: &UserId) -> bool {
+        self.folder_of(ghost).exists()
     }
 
     pub fn delete(&self, ghost: &UserId) -> Result<()> {

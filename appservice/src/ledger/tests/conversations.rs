@@ -81,6 +81,42 @@ on_both_databases! {
         assert_eq!(f.column("SELECT state FROM bridge_delegation_controls").await, ["a2a_prepared"]);
     }
 
+    async fn what_was_written_before_a_question_went_out_is_no_answer_to_it(f) {
+        let (job, early) = (f.running_job().await, f.clear("$early", ASKER, &[A]));
+        f.wait(Duration::from_secs(3));
+        f.ledger.ask(&job, "q", None, &[Body::plain("Shall I?")], f.now).await.unwrap();
+        f.push(&[f.clear("$unasked", ASKER, &[A])]).await;
+        assert_eq!(f.send_all().await, ["Shall I?"]);
+        f.push(&[early, f.clear("$answer", ASKER, &[A])]).await;
+        assert_eq!(f.column("SELECT matrix_event_id FROM bridge_delegation_controls").await, ["$answer"]);
+        assert_eq!(f.jobs().await, ["$e awaiting_input", "$unasked pending", "$early pending"]);
+    }
+
+    async fn a_call_under_way_does_not_undo_forget(f) {
+        f.push(&[f.clear("$e", ASKER, &[A])]).await;
+        let mut job = f.claim::<Job>().await.remove(0);
+        f.ledger.prepare_call(&mut job, "1", f.now).await.unwrap();
+        f.wait(Duration::from_secs(1));
+        f.push(&[f.event("$forget", ASKER, "m.room.message", json!({ "msgtype": "m.text", "body": "!forget a" }))]).await;
+        f.ledger.task_accepted(&job, &AgentIds { task: Some("t".into()), context: Some("c".into()) }, f.now).await.unwrap();
+        assert!(f.ledger.context(&job.work).await.unwrap().is_none());
+    }
+
+    async fn a_ghost_that_rejoins_before_its_welcome_is_sent_welcomes_once(f) {
+        let member = |n: usize, membership: &str| {
+            let event = f.event(&format!("${n}"), ASKER, "m.room.member", json!({ "membership": membership }));
+            with(with(event, "state_key", A), "room_id", "!new")
+        };
+        f.push(&[member(1, "join"), member(2, "leave"), member(3, "join")]).await;
+        assert_eq!(f.send_all().await.len(), 1);
+    }
+
+    async fn a_remote_join_is_dated_by_when_it_was_seen(f) {
+        let join = with(f.event("$join", "@u:y", "m.room.member", json!({ "membership": "join" })), "state_key", "@u:y");
+        f.push(&[with(join, "origin_server_ts", 1)]).await;
+        assert_eq!(f.ledger.seen_joining(&room(), &"@u:y".parse().unwrap()).await.unwrap(), Some(f.now));
+    }
+
     async fn an_edit_of_an_edit_runs_nothing(f) {
         let edit = |id: &str, original: &str| {
             let relation = json!({ "rel_type": "m.replace", "event_id": original });

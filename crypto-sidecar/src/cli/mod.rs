@@ -1,0 +1,95 @@
+//! The command line.
+
+mod recovery;
+mod serve;
+mod verify;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::{Args, Parser};
+use ruma::{OwnedUserId, UserId};
+use sotto_common::layout::Layout;
+
+use crate::config::Config;
+
+/// Sotto's crypto sidecar: it owns the ghosts' devices and keys.
+#[derive(Parser)]
+#[command(name = "sotto-crypto", version)]
+pub struct Command {
+    #[command(subcommand)]
+    action: Action,
+}
+
+#[derive(clap::Subcommand)]
+enum Action {
+    /// Run the sidecar
+    Serve {
+        #[command(flatten)]
+        dir: Dir,
+        /// Also stop when standard input closes
+        #[arg(long, hide = true)]
+        supervised: bool,
+    },
+    /// Print each ghost's fingerprints
+    Identities(Dir),
+    /// Compare emoji with a person's client, so that each side marks the other as verified
+    Verify {
+        /// The ghost's user ID, or its agent's name
+        ghost: String,
+        /// The person's user ID
+        user: String,
+        #[command(flatten)]
+        dir: Dir,
+    },
+    /// Print the recovery key. Keep it away from this machine
+    RecoveryKey(Dir),
+    /// Bring stopped ghosts back under the same identities. It reads the recovery key from standard input,
+    /// and the sidecar must be stopped
+    Recover {
+        /// Only these, each by its user ID or its agent's name [default: all]
+        ghosts: Vec<String>,
+        #[command(flatten)]
+        dir: Dir,
+    },
+    /// The last resort: give a ghost a new identity, which people's clients will warn of. The sidecar must be stopped
+    Reset {
+        /// The ghost's user ID, or its agent's name
+        ghost: String,
+        #[command(flatten)]
+        dir: Dir,
+        /// Confirm that the ghost may lose the keys to everything said so far
+        #[arg(long, required = true)]
+        discard_keys: bool,
+    },
+}
+
+#[derive(Args)]
+struct Dir {
+    /// The folder that `sotto init` made
+    #[arg(long)]
+    dir: PathBuf,
+}
+
+impl Command {
+    /// Runs the command to its end.
+    pub async fn run(self) -> Result<()> {
+        let layout = |dir: Dir| Layout(dir.dir);
+        match self.action {
+            Action::Serve { dir, supervised } => serve::run(&layout(dir), supervised).await,
+            Action::Identities(dir) => verify::print_identities(&layout(dir)).await,
+            Action::Verify { ghost, user, dir } => verify::run(&layout(dir), &ghost, user).await,
+            Action::RecoveryKey(dir) => recovery::print_key(&layout(dir)),
+            Action::Recover { ghosts, dir } => recovery::recover(&layout(dir), &ghosts).await,
+            Action::Reset { ghost, dir, .. } => recovery::reset(&layout(dir), &ghost).await,
+        }
+    }
+}
+
+fn ghost_id(config: &Config, name: &str) -> Result<OwnedUserId> {
+    let namespace = &config.shared.namespace;
+    match UserId::parse(if name.starts_with('@') { name.into() } else { namespace.ghost(name) }) {
+        Ok(ghost) if namespace.contains(ghost.as_str()) => Ok(ghost),
+        _ => bail!("{name} is not a ghost of this installation"),
+    }
+}

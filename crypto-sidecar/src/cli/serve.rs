@@ -1,0 +1,60 @@
+//! `sotto-crypto serve`.
+
+use std::{env, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result, ensure};
+use sotto_common::{files, layout::Layout, process, walls::Walls};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    config::Config,
+    ghost::Surroundings,
+    homeserver::Roster,
+    service::{self, admin::Door},
+    store::{KeyStore, RecoveryKey},
+};
+
+/// For name lookups, certificates and the libraries behind them.
+const SYSTEM_FOLDERS: [&str; 8] =
+    ["/etc", "/usr", "/lib", "/lib64", "/nix/store", "/run/systemd/resolve", "/run/NetworkManager", "/dev/urandom"];
+/// Either process may start before the homeserver. A ghost then finds a lost store out for itself.
+const ROSTER_TIMEOUT: Duration = Duration::from_secs(2);
+const REMIND_EVERY: Duration = Duration::from_hours(1);
+
+pub async fn run(layout: &Layout, supervised: bool) -> Result<()> {
+    let (config, folder) = (Config::load(layout)?, layout.crypto());
+    process::start_logging(config.shared.log_level);
+    let sockets = config.socket.parent().context("`socket` names no file")?;
+    files::create_private_dir(sockets)?;
+    let certificates = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);
+    let readable: Vec<_> = SYSTEM_FOLDERS.into_iter().map(PathBuf::from).chain(certificates).collect();
+    Walls { readable: &readable, hidden: &layout.0, writable: &[&folder, sockets] }.raise();
+
+    let stop = process::stop_requested(supervised)?;
+    let (store, transport) = (KeyStore::open(&folder).await?, config.shared.transport()?);
+    if store.was_empty
+        && let Ok(Ok(ghosts)) = timeout(ROSTER_TIMEOUT, Roster::new(&transport).ghosts()).await
+    {
+        ensure!(
+            ghosts.is_empty(),
+            "the key store in {} is gone, and the homeserver knows {} of its ghosts. Put it back, or run `sotto-crypto recover` \
+             with the recovery key. With neither, the last resort is `sotto-crypto reset` for each ghost",
+            folder.display(),
+            ghosts.len(),
+        );
+    }
+    let recovery_key = RecoveryKey::load_or_create(&folder)?;
+    tokio::spawn(remind_to_fetch(recovery_key.name(), folder.clone()));
+    let (admin, listener) = (Door::open(&folder)?, files::listen(&config.socket)?);
+    tracing::info!(socket = %config.socket.display(), "the sidecar is listening");
+    service::serve(listener, admin, Arc::new(Surroundings::new(config, store, recovery_key, transport)), stop).await
+}
+
+async fn remind_to_fetch(key_name: String, folder: PathBuf) {
+    while !RecoveryKey::was_fetched(&key_name, &folder) {
+        tracing::warn!(
+            "the recovery key has not been fetched; run `sotto-crypto recovery-key` and keep it away from this machine"
+        );
+        sleep(REMIND_EVERY).await;
+    }
+}

@@ -1,0 +1,70 @@
+//! `sotto-crypto identities` and `verify`.
+
+use std::{io::stdin, time::Duration};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use sotto_common::layout::Layout;
+use sotto_proto::{IdentitiesRequest, Identity, VerifyRequest, verify_request::Move, verify_response::Stage};
+use tokio::time::sleep;
+use tonic::Status;
+
+use super::ghost_id;
+use crate::{config::Config, service::admin};
+
+const POLL: Duration = Duration::from_millis(300);
+
+pub async fn print_identities(layout: &Layout) -> Result<()> {
+    let identities = admin::connect(&layout.crypto()).await?.identities(IdentitiesRequest {}).await.map_err(plain)?;
+    let mut all_work = true;
+    for Identity { ghost, master_key, device_id, device_key, problem } in identities.into_inner().identities {
+        all_work &= problem.is_empty();
+        match problem.is_empty() {
+            true => println!(
+                "{ghost}\n  master key: {}\n  device:     {device_id}\n  device key: {}",
+                grouped(&master_key),
+                grouped(&device_key)
+            ),
+            false => println!("{ghost}\n  {problem}"),
+        }
+    }
+    ensure!(all_work, "not every ghost is working");
+    Ok(())
+}
+
+/// The sidecar ends a verification that has had no answer for ten minutes.
+pub async fn run(layout: &Layout, ghost: &str, user: String) -> Result<()> {
+    let ghost = ghost_id(&Config::load(layout)?, ghost)?;
+    let (mut sidecar, mut next) = (admin::connect(&layout.crypto()).await?, Move::Start);
+    loop {
+        let request = VerifyRequest { ghost: ghost.to_string(), user: user.clone(), r#move: next.into() };
+        let response = sidecar.verify(request).await.map_err(plain)?.into_inner();
+        if next == Move::Start {
+            println!("{user} is invited to a room called Verification. Waiting for them to join it and accept.");
+        }
+        next = match response.stage() {
+            Stage::Waiting => {
+                sleep(POLL).await;
+                Move::Wait
+            }
+            Stage::Comparing => {
+                println!("\n  {}\n\nDoes {user} see the same, in the same order? [y/N]", response.emoji.join("\n  "));
+                let answer = stdin().lines().next().transpose()?.unwrap_or_default();
+                if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") { Move::Confirm } else { Move::Cancel }
+            }
+            Stage::Verified => {
+                println!("{ghost} has verified {user}.");
+                return Ok(());
+            }
+            Stage::Cancelled => bail!("the verification was cancelled or timed out; nothing is verified"),
+        };
+    }
+}
+
+/// In fours, as clients show a key.
+fn grouped(key: &str) -> String {
+    key.as_bytes().chunks(4).map(String::from_utf8_lossy).collect::<Vec<_>>().join(" ")
+}
+
+fn plain(status: Status) -> anyhow::Error {
+    anyhow!("{}", status.message())
+}

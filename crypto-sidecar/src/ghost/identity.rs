@@ -1,0 +1,159 @@
+//! The ghost's own device and cross-signing identity, kept in agreement with the homeserver.
+
+use matrix_sdk_crypto::{
+    OlmMachine,
+    types::{DeviceKeys, MasterPubkey},
+};
+use ruma::{
+    DeviceId, TransactionId, UserId,
+    api::client::keys::{get_keys::v3 as query, upload_keys::v3 as upload},
+};
+use sotto_proto::Identity;
+use tokio::time::Instant;
+
+use super::{Ghost, provision::stopped};
+use crate::{fault::Fault, findings::Finding, homeserver::Homeserver};
+
+/// Set in the store once publishing has run to its end.
+const PUBLISHED: &str = "sotto.published";
+
+/// What the homeserver shows others of one ghost.
+pub struct Published(query::Response);
+
+impl Published {
+    pub async fn query(homeserver: &Homeserver, ghost: &UserId) -> Result<Self, Fault> {
+        Ok(Self(homeserver.query_keys(&[ghost]).await?))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.master_keys.is_empty() && self.devices().next().is_none()
+    }
+
+    fn devices(&self) -> impl Iterator<Item = (&DeviceId, Option<DeviceKeys>)> {
+        self.0.device_keys.values().flatten().map(|(id, keys)| (&**id, keys.deserialize_as().ok()))
+    }
+}
+
+pub fn master_key_in(response: &query::Response, user: &UserId) -> Option<String> {
+    let master: MasterPubkey = response.master_keys.get(user)?.deserialize_as_unchecked().ok()?;
+    master.get_first_key().map(|key| key.to_base64())
+}
+
+pub async fn master_key_of(machine: &OlmMachine, user: &UserId) -> Result<Option<String>, Fault> {
+    let identity = machine.store().get_user_identity(user).await?;
+    Ok(identity.and_then(|identity| identity.master_key().get_first_key()).map(|key| key.to_base64()))
+}
+
+impl Ghost {
+    pub async fn identity(&mut self) -> Result<Identity, Fault> {
+        Ok(Identity {
+            ghost: self.machine.user_id().into(),
+            master_key: master_key_of(&self.machine, self.machine.user_id()).await?.unwrap_or_default(),
+            device_id: self.machine.device_id().into(),
+            device_key: self.machine.identity_keys().ed25519.to_base64(),
+            problem: String::new(),
+        })
+    }
+
+    pub fn report(&self, finding: Finding, user: &UserId, subject: &str) {
+        self.surroundings.findings.report(finding, self.machine.user_id(), user, subject);
+    }
+
+    /// Reconciles, unless that has been done since `moment`.
+    pub async fn check_standing(&mut self, moment: Instant) -> Result<(), Fault> {
+        if self.reconciled_at >= moment {
+            return Ok(());
+        }
+        let as_user = Homeserver::new(&self.surroundings.transport, self.machine.user_id());
+        self.reconcile(Published::query(&as_user, self.machine.user_id()).await?).await
+    }
+
+    /// Publishes what the homeserver lacks, and stops the ghost if the homeserver has something else.
+    pub async fn reconcile(&mut self, published: Published) -> Result<(), Fault> {
+        let (user, device) = (&*self.machine.user_id().to_owned(), &*self.machine.device_id().to_owned());
+        self.reconciled_at = Instant::now();
+        for (foreign, _) in published.devices().filter(|(id, _)| *id != device) {
+            self.report(Finding::ForeignDevice, user, foreign.as_str());
+        }
+        let stop = |finding, subject: &str, how| {
+            self.report(finding, user, subject);
+            Err(stopped(user, how))
+        };
+        let master = master_key_in(&published.0, user);
+        if !published.0.master_keys.is_empty() && master != master_key_of(&self.machine, user).await? {
+            return stop(
+                Finding::GhostIdentityReplaced,
+                &master.unwrap_or_default(),
+                "has another identity on the homeserver",
+            );
+        }
+        let (own, was_published) = (self.machine.identity_keys(), self.was_published().await?);
+        let is_own = |keys: &DeviceKeys| {
+            (keys.curve25519_key(), keys.ed25519_key()) == (Some(own.curve25519), Some(own.ed25519))
+        };
+        let is_signed = match published.devices().find(|(id, _)| *id == device) {
+            Some((_, Some(keys))) if is_own(&keys) => {
+                keys.signatures.get(user).is_some_and(|signatures| signatures.len() > 1)
+            }
+            Some(_) => {
+                return stop(Finding::GhostDeviceReplaced, device.as_str(), "has other device keys on the homeserver");
+            }
+            // Someone may have meant to revoke it. A homeserver that lacks the identity too has only forgotten.
+            None if was_published && master.is_some() => {
+                return stop(Finding::GhostDeviceDeleted, device.as_str(), "has lost its device on the homeserver");
+            }
+            None => false,
+        };
+        if master.is_none() && was_published {
+            self.report(Finding::HomeserverRolledBack, user, device.as_str());
+        }
+        if master.is_some() && is_signed && was_published { Ok(()) } else { self.publish().await }
+    }
+
+    /// Each step can be repeated, so a crash anywhere resumes to the same identity.
+    pub async fn publish(&mut self) -> Result<(), Fault> {
+        let (user, device) = (&*self.machine.user_id().to_owned(), &*self.machine.device_id().to_owned());
+        let as_user = Homeserver::new(&self.surroundings.transport, user);
+        create_device(&as_user, device).await?;
+        let identity = self.machine.bootstrap_cross_signing(false).await?;
+        // First, so that no identity is ever public and unrecoverable.
+        self.store_secrets().await?;
+        self.homeserver.upload_identity(&identity.upload_signing_keys_req).await?;
+        if self.was_published().await?
+            && let Some(own) = self.machine.get_device(user, device, None).await?
+        {
+            // The machine offers its device keys only once.
+            let mut again = upload::Request::new();
+            again.device_keys = Some(own.as_device_keys().to_raw());
+            self.homeserver.upload_keys(&again).await?;
+        }
+        self.inbox.upkeep_is_due = true;
+        self.drain_inbox().await?;
+        self.homeserver.upload_signatures(&identity.upload_signatures_req).await?;
+
+        // The machine learns its own signature by a query. It would drop its private keys for a strange identity.
+        let Published(mut published) = Published::query(&as_user, user).await?;
+        published.device_keys.values_mut().for_each(|devices| devices.retain(|id, _| id == device));
+        if master_key_in(&published, user) == master_key_of(&self.machine, user).await? {
+            self.machine.mark_request_as_sent(&TransactionId::new(), &published).await?;
+        }
+        self.machine.store().set_value(PUBLISHED, &true).await?;
+        tracing::info!(ghost = %user, %device, "published a cross-signed device");
+        Ok(())
+    }
+
+    async fn was_published(&self) -> Result<bool, Fault> {
+        Ok(self.machine.store().get_value(PUBLISHED).await? == Some(true))
+    }
+}
+
+async fn create_device(as_user: &Homeserver, device: &DeviceId) -> Result<(), Fault> {
+    let created = match as_user.create_device(device).await {
+        Err(error) if error.is("M_NOT_FOUND") => false,
+        other => other.map(|()| true)?,
+    };
+    if created && as_user.on_device(device).honours_device().await? {
+        return Ok(());
+    }
+    Err(Fault::Stopped("the homeserver gives an appservice no devices; upgrade it to Synapse 1.141 or later".into()))
+}

@@ -1,0 +1,144 @@
+//! The store and the homeserver stop agreeing.
+
+use std::{collections::HashSet, fs, path::Path, process::Command};
+
+use matrix_sdk_crypto::vodozemac::megolm::MegolmMessage;
+use reqwest::Method;
+use serde_json::{Value, json};
+use sotto_tests::{eventually, http, installation::IDENTITY, person::Person, world::World};
+
+use crate::recovery::{recover, recovery_key, sees_new_device};
+
+async fn finds(w: &World, finding: &str) {
+    eventually(finding, async || w.sotto.audit(IDENTITY).iter().any(|record| record["finding"] == finding)).await;
+    let metrics = http().get(&w.sotto.metrics_url).send().await.unwrap().text().await.unwrap();
+    assert!(metrics.contains(&format!("sotto_identity_findings_total{{finding=\"{finding}\"}}")), "{metrics}");
+}
+
+fn copy(from: &Path, to: &Path) {
+    let _ = fs::remove_dir_all(to);
+    assert!(Command::new("cp").arg("-R").args([from, to]).status().unwrap().success());
+}
+
+async fn device_of(w: &World, person: &Person) -> String {
+    person.devices_of(&w.ghost).await.as_object().unwrap().keys().next().unwrap().clone()
+}
+
+async fn claim_keys(w: &World, person: &Person, count: usize) {
+    let wanted = json!({ "one_time_keys": { &w.ghost: { device_of(w, person).await: "signed_curve25519" } } });
+    for _ in 0..count {
+        person.call(Method::POST, "keys/claim", wanted.clone()).await;
+    }
+}
+
+#[tokio::test]
+async fn a_rolled_back_store_reuses_no_index_mends_its_one_time_keys_and_unwedges_its_sessions() {
+    let mut w = World::start().await;
+    let (owner, room) = w.room().await;
+    let (store, backup) = (w.sotto.dir.join("crypto/store"), w.folder.join("backup"));
+    w.answered(&owner, &room, "first").await;
+    w.sotto.kill();
+    copy(&store, &backup);
+    w.sotto.start().await;
+    // Each exchange of keys turns the Olm ratchet, past what the copy can follow.
+    claim_keys(&w, &owner, 30).await;
+    for n in 0..3 {
+        owner.room(&room).discard_room_key().await.unwrap();
+        w.answered(&owner, &room, &format!("turn{n}")).await;
+        w.sotto.restart().await;
+    }
+    assert_eq!(w.sotto.audit(IDENTITY), [] as [Value; 0], "a plain restart is no drift");
+
+    w.sotto.kill();
+    copy(&backup, &store);
+    claim_keys(&w, &owner, 30).await;
+    w.sotto.start().await;
+    owner.room(&room).discard_room_key().await.unwrap();
+    owner.say(&room, "under a key that cannot arrive").await;
+    finds(&w, "store_rolled_back").await;
+    finds(&w, "olm_session_wedged").await;
+    sotto_tests::pause(2).await;
+    owner.room(&room).discard_room_key().await.unwrap();
+    w.answered(&owner, &room, "mended").await;
+    let newcomer = w.guest("newcomer", &owner, &room).await;
+    w.answered(&newcomer, &room, "new").await;
+
+    let sent: Vec<_> = w.homeserver.seen("PUT /send/m.room.encrypted").iter().map(|seen| seen.json()).collect();
+    let index =
+        |event: &Value| MegolmMessage::from_base64(event["ciphertext"].as_str().unwrap()).unwrap().message_index();
+    assert_eq!(
+        sent.iter().map(|event| (event["session_id"].as_str(), index(event))).collect::<HashSet<_>>().len(),
+        sent.len()
+    );
+    assert!(w.homeserver.seen("/keys/upload").len() < 10);
+}
+
+#[tokio::test]
+async fn a_deleted_device_stops_that_ghost_alone_until_it_is_recovered() {
+    let mut w = World::start().await;
+    let healthy = w.add_agent("b", "", &[]);
+    let (owner, room) = w.room().await;
+    w.answered(&owner, &room, "before").await;
+    w.as_ghost(Method::DELETE, &format!("devices/{}", device_of(&w, &owner).await), json!({})).await;
+    owner.room(&room).discard_room_key().await.unwrap();
+    owner.mention(&room, &healthy, "/say-unaffected").await;
+    owner.hears(&room, &healthy, "said-unaffected.").await;
+    finds(&w, "ghost_device_deleted").await;
+    w.sotto.sidecar.logs("run `sotto-crypto recover").await;
+
+    let key = recovery_key(&w);
+    assert!(String::from_utf8(recover(&mut w, &key).stdout).unwrap().contains(&format!("{healthy} needs no recovery")));
+    w.sotto.start().await;
+    sees_new_device(&w, &owner).await;
+    w.answered(&owner, &room, "after").await;
+}
+
+#[tokio::test]
+async fn a_foreign_device_is_reported_and_gets_no_keys_and_a_replaced_identity_stops_the_ghost() {
+    let mut w = World::with(&[("idle_sync_interval", "2s")]).await;
+    let (owner, room) = w.room().await;
+    let (master, ghost) = (owner.master_key_of(&w.ghost).await, w.ghost.clone());
+    let foreign = matrix_sdk_crypto::OlmMachine::new(ghost.as_str().try_into().unwrap(), "FOREIGN".into()).await;
+    let (_, keys) = foreign.upload_device_keys().await.unwrap().unwrap();
+    w.as_ghost(Method::PUT, "devices/FOREIGN", json!({})).await;
+    let keys = json!({ "device_keys": keys.device_keys, "one_time_keys": keys.one_time_keys });
+    w.as_ghost(Method::POST, "keys/upload?device_id=FOREIGN", keys).await;
+    finds(&w, "foreign_device").await;
+    w.answered(&owner, &room, "private").await;
+    assert!(w.homeserver.seen("/sendToDevice/ FOREIGN").is_empty());
+
+    let identity = foreign.bootstrap_cross_signing(true).await.unwrap().upload_signing_keys_req;
+    let identity = json!({ "master_key": identity.master_key, "self_signing_key": identity.self_signing_key });
+    w.as_ghost(Method::POST, "keys/device_signing/upload", identity).await;
+    finds(&w, "ghost_identity_replaced").await;
+    assert_ne!(owner.master_key_of(&ghost).await, master);
+
+    let key = recovery_key(&w);
+    assert!(recover(&mut w, &key).status.success());
+    assert_eq!(owner.master_key_of(&ghost).await, master);
+    assert!(owner.devices_of(&ghost).await.get("FOREIGN").is_none());
+}
+
+#[tokio::test]
+async fn a_homeserver_restored_to_before_a_ghost_was_published_gets_the_same_keys_again() {
+    let (mut w, mut synapse) = World::with_own_synapse().await;
+    let backup = w.folder.join("backup");
+    let owner = w.person("owner").await;
+    synapse.process.kill();
+    copy(&synapse.folder, &backup);
+    synapse.restart().await;
+    w.ghost = w.add_agent("late", "", &[]);
+    let room = owner.room_with(std::slice::from_ref(&w.ghost), true).await;
+    w.answered(&owner, &room, "before").await;
+    let (master, device) = (owner.master_key_of(&w.ghost).await, device_of(&w, &owner).await);
+
+    drop(owner);
+    synapse.process.kill();
+    copy(&backup, &synapse.folder);
+    synapse.restart().await;
+    finds(&w, "homeserver_rolled_back").await;
+    let newcomer = Person::register_strict(&w.synapse_url, "newcomer").await;
+    let room = newcomer.room_with(std::slice::from_ref(&w.ghost), true).await;
+    w.answered(&newcomer, &room, "after").await;
+    assert_eq!((newcomer.master_key_of(&w.ghost).await, device_of(&w, &newcomer).await), (master, device));
+}

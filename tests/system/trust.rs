@@ -1,0 +1,164 @@
+//! Whom a ghost trusts, and who trusts a ghost.
+
+use std::{
+    io::Write,
+    process::{Child, Stdio},
+};
+
+use matrix_sdk::{
+    deserialized_responses::{VerificationLevel, VerificationState},
+    encryption::verification::SasVerification,
+    ruma::{EventId, UserId},
+};
+use reqwest::Method;
+use sotto_tests::{
+    eventually,
+    installation::{IDENTITY, INTAKE},
+    pause,
+    person::{Heard, Person},
+    proxy::Fault,
+    until,
+    world::World,
+};
+
+use crate::ENVELOPES;
+
+/// What the person's client makes of the sender of `heard`.
+pub async fn verdict(person: &Person, heard: &Heard) -> VerificationState {
+    let event = person.room(&heard.room).event(&EventId::parse(heard.id()).unwrap(), None).await.unwrap();
+    event.encryption_info().unwrap().verification_state.clone()
+}
+
+/// Cross-signed, and only waiting for the person to compare emoji. Clients show no warning for it.
+pub const NO_WARNING: VerificationState = VerificationState::Unverified(VerificationLevel::UnverifiedIdentity);
+
+async fn is_refused(w: &World, person: &Person, room: &str) {
+    let asked = person.mention(room, &w.ghost, "/say-never").await;
+    assert_eq!(w.sotto.audited(INTAKE, &asked).await["terminal_reason"], "untrusted_device");
+    assert!(w.calls("never").is_empty());
+}
+
+#[tokio::test]
+async fn a_strict_client_talks_to_a_fresh_ghost_with_no_warning() {
+    let w = World::start().await;
+    let strict = Person::register_strict(&w.synapse_url, &w.name("strict")).await;
+    let room = strict.room_with(&w.ghosts, true).await;
+    assert_eq!(verdict(&strict, &w.answered(&strict, &room, "strict").await).await, NO_WARNING);
+    let printed = w.sotto.run("sotto-crypto", &["identities"]).replace(' ', "");
+    assert!(printed.contains(&w.ghost) && printed.contains(&strict.master_key_of(&w.ghost).await));
+}
+
+#[tokio::test]
+async fn an_unsigned_device_of_a_signed_user_can_neither_invoke_nor_read() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    owner.cross_sign().await;
+    let unsigned = Person::log_in(&w.synapse_url, &owner.id, None).await;
+    let small_talk = unsigned.say(&room, "only chatting").await;
+    w.sotto.row_reaches(ENVELOPES, &small_talk, "state = 'derived'").await;
+    let answer = w.answered(&owner, &room, "signed").await;
+    assert_eq!(owner.times_heard(&room, &w.ghost, "verify that device"), 0);
+    w.homeserver.sees(&format!("/sendToDevice/m.room_key.withheld {}", unsigned.device)).await;
+    assert_eq!(unsigned.read(&room, answer.id()).await.event["type"], "m.room.encrypted");
+
+    is_refused(&w, &unsigned, &room).await;
+    owner.hears(&room, &w.ghost, "verify that device").await;
+
+    let encryption = owner.client.encryption();
+    let find =
+        async || encryption.get_device(owner.client.user_id().unwrap(), unsigned.device.as_str().into()).await.unwrap();
+    until("the new device", find).await.verify().await.unwrap();
+    w.answered(&unsigned, &room, "verified").await;
+}
+
+#[tokio::test]
+async fn removing_an_identity_lowers_nothing() {
+    let mut w = World::start().await;
+    let (owner, room) = w.room().await;
+    owner.cross_sign().await;
+    w.answered(&owner, &room, "signed").await;
+    let unsigned = Person::log_in(&w.synapse_url, &owner.id, None).await;
+    let stripped = serde_json::json!({ "device_keys": { &owner.id: owner.devices_of(&owner.id).await } });
+    let _no_identity =
+        w.homeserver.inject(&format!("/keys/query {}", owner.id), Fault::Answer(200, stripped.to_string()));
+    w.sotto.restart().await;
+    is_refused(&w, &unsigned, &room).await;
+}
+
+#[tokio::test]
+async fn device_trust_can_demand_cross_signing_or_waive_it() {
+    let mut w = World::with(&[("device_trust", "cross-signed")]).await;
+    let (owner, room) = w.room().await;
+    is_refused(&w, &owner, &room).await;
+    owner.cross_sign().await;
+    w.answered(&owner, &room, "signed").await;
+    w.sotto.set("device_trust", "any");
+    w.sotto.restart().await;
+    w.answered(&Person::log_in(&w.synapse_url, &owner.id, None).await, &room, "anyone").await;
+}
+
+#[tokio::test]
+async fn a_changed_identity_is_audited_and_accepted() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    for tag in ["first", "second"] {
+        owner.cross_sign().await;
+        w.answered(&owner, &room, tag).await;
+    }
+    let [record] = &w.sotto.audit(IDENTITY)[..] else { panic!("not one record") };
+    assert_eq!(
+        [&record["finding"], &record["subject"]],
+        ["user_identity_changed", &owner.master_key_of(&owner.id).await]
+    );
+}
+
+/// Starts `sotto-crypto verify`, whose operator will say `answer`, and takes the person as far as the emoji.
+async fn compare_emoji(w: &World, person: &Person, answer: &str) -> (Child, SasVerification) {
+    let mut command = w.sotto.command("sotto-crypto", &["verify", "a", &person.id]);
+    let mut operator = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    writeln!(operator.stdin.take().unwrap(), "{answer}").unwrap();
+    let room = until("the invite", async || person.client.invited_rooms().pop()).await.room_id().to_string();
+    person.call(Method::POST, &format!("join/{room}"), serde_json::json!({})).await;
+    let invitation =
+        async || person.heard(&room, &w.ghost).into_iter().find(|heard| heard.content()["methods"].is_array());
+    let (invitation, ghost) = (until("the request", invitation).await, UserId::parse(&w.ghost).unwrap());
+    let encryption = person.client.encryption();
+    until("the client to take it up", async || encryption.get_verification_request(&ghost, invitation.id()).await)
+        .await
+        .accept()
+        .await
+        .unwrap();
+    let sas = until("the start", async || encryption.get_verification(&ghost, invitation.id()).await?.sas()).await;
+    sas.accept().await.unwrap();
+    (operator, sas)
+}
+
+#[tokio::test]
+async fn emoji_verification_completes_and_then_a_changed_identity_is_refused() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    owner.cross_sign().await;
+    w.answered(&owner, &room, "before").await;
+
+    let (mut doubter, sas) = compare_emoji(&w, &owner, "no").await;
+    eventually("the cancel", async || sas.is_cancelled()).await;
+    assert!(!doubter.wait().unwrap().success());
+
+    let (mut operator, sas) = compare_emoji(&w, &owner, "y").await;
+    let emoji = until("the emoji", async || sas.emoji()).await;
+    sas.confirm().await.unwrap();
+    eventually("the end", async || sas.is_done() && operator.try_wait().unwrap().is_some()).await;
+    let output = operator.wait_with_output().unwrap();
+    let shown = emoji.map(|emoji| format!("{} {}", emoji.symbol, emoji.description)).join("\n  ");
+    assert!(output.status.success() && String::from_utf8(output.stdout).unwrap().contains(&shown));
+    let ghost = UserId::parse(&w.ghost).unwrap();
+    eventually("the ghost to be verified", async || {
+        owner.client.encryption().request_user_identity(&ghost).await.unwrap().unwrap().is_verified()
+    })
+    .await;
+    w.answered(&owner, &room, "verified").await;
+
+    owner.cross_sign().await;
+    pause(1).await;
+    is_refused(&w, &owner, &room).await;
+}

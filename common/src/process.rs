@@ -7,6 +7,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
+/// For the key store, name lookups and standard output. Each thread keeps memory of its own.
+const MAX_BLOCKING_THREADS: usize = 8;
+
 /// Runs a command to its end, and reports its failure on standard error.
 pub fn run(command: impl Future<Output = Result<()>> + Send + 'static) -> ExitCode {
     // A panic's message may quote the text that caused it.
@@ -15,7 +18,10 @@ pub fn run(command: impl Future<Output = Result<()>> + Send + 'static) -> ExitCo
         None => eprintln!("panic"),
     }));
     let run = || {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .max_blocking_threads(MAX_BLOCKING_THREADS)
+            .enable_all()
+            .build()?;
         runtime.block_on(command)
     };
     match run() {

@@ -40,8 +40,8 @@ async fn a_device_is_published_before_the_join_and_outlives_a_crash_at_any_step(
     w.answered(&owner, &room, "second").await;
     assert_eq!(owner.devices_of(&w.ghost).await, devices);
     let master = owner.master_key_of(&w.ghost).await;
-    let uploads = w.homeserver.seen("/device_signing/upload");
-    assert!(uploads.len() > 1 && uploads.len() == w.homeserver.seen(&format!("/device_signing/upload {master}")).len());
+    let uploads = |pattern: &str| w.homeserver.seen(&format!("/device_signing/upload {pattern}")).len();
+    assert_eq!((uploads("master_key"), uploads(&master)), (1, 1));
     assert!(w.homeserver.seen("/login").is_empty());
 }
 

@@ -36,6 +36,8 @@ async fn a_rolled_back_store_reuses_no_index_mends_its_one_time_keys_and_unwedge
     let mut w = World::start().await;
     let (owner, room) = w.room().await;
     let (store, backup) = (w.sotto.dir.join("crypto/store"), w.folder.join("backup"));
+    // Waited for, so that both sides use the one Olm session that the welcome opens.
+    owner.hears(&room, &w.ghost, "Hello").await;
     w.answered(&owner, &room, "first").await;
     w.sotto.kill();
     copy(&store, &backup);
@@ -114,8 +116,9 @@ async fn a_foreign_device_is_reported_and_gets_no_keys_and_a_replaced_identity_s
     assert_ne!(owner.master_key_of(&ghost).await, master);
 
     let key = recovery_key(&w);
-    assert!(recover(&mut w, &key).status.success());
-    assert_eq!(owner.master_key_of(&ghost).await, master);
+    assert!(String::from_utf8(recover(&mut w, &key).stderr).unwrap().contains("run `sotto-crypto reset`"));
+    w.sotto.run("sotto-crypto", &["reset", "a", "--discard-keys"]);
+    w.sotto.start().await;
     assert!(owner.devices_of(&ghost).await.get("FOREIGN").is_none());
 }
 

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::{
     Ghost,
-    identity::{master_key_in, master_key_of},
+    identity::{key_in, master_key_of},
 };
 use crate::{config::DeviceTrust, fault::Fault, findings::Finding};
 
@@ -48,7 +48,7 @@ impl Ghost {
 
         for user in &answered {
             if let (Some(known), Some(now)) =
-                (master_key_of(&self.machine, user).await?, master_key_in(&response, user))
+                (master_key_of(&self.machine, user).await?, key_in(&response.master_keys, user))
                 && known != now
             {
                 self.report(Finding::UserIdentityChanged, user, &now);

@@ -1,13 +1,17 @@
 //! The ghost's own device and cross-signing identity, kept in agreement with the homeserver.
 
+use std::collections::BTreeMap;
+
 use matrix_sdk_crypto::{
     OlmMachine,
-    types::{DeviceKeys, MasterPubkey},
+    types::{CrossSigningKey, DeviceKeys},
 };
 use ruma::{
-    DeviceId, TransactionId, UserId,
+    CanonicalJsonValue, DeviceId, OwnedUserId, TransactionId, UserId,
     api::client::keys::{get_keys::v3 as query, upload_keys::v3 as upload},
+    serde::Raw,
 };
+use serde_json::json;
 use sotto_proto::Identity;
 use tokio::time::Instant;
 
@@ -25,6 +29,10 @@ impl Published {
         Ok(Self(homeserver.query_keys(&[ghost]).await?))
     }
 
+    pub fn master_key(&self, ghost: &UserId) -> Option<String> {
+        key_in(&self.0.master_keys, ghost)
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.master_keys.is_empty() && self.devices().next().is_none()
     }
@@ -34,9 +42,10 @@ impl Published {
     }
 }
 
-pub fn master_key_in(response: &query::Response, user: &UserId) -> Option<String> {
-    let master: MasterPubkey = response.master_keys.get(user)?.deserialize_as_unchecked().ok()?;
-    master.get_first_key().map(|key| key.to_base64())
+/// The user's public key in one of a query's three maps of cross-signing keys.
+pub fn key_in<K>(keys: &BTreeMap<OwnedUserId, Raw<K>>, user: &UserId) -> Option<String> {
+    let key: CrossSigningKey = keys.get(user)?.deserialize_as_unchecked().ok()?;
+    key.get_first_key_and_id().map(|(_, key)| key.to_base64())
 }
 
 pub async fn master_key_of(machine: &OlmMachine, user: &UserId) -> Result<Option<String>, Fault> {
@@ -79,13 +88,15 @@ impl Ghost {
             self.report(finding, user, subject);
             Err(stopped(user, how))
         };
-        let master = master_key_in(&published.0, user);
-        if !published.0.master_keys.is_empty() && master != master_key_of(&self.machine, user).await? {
-            return stop(
-                Finding::GhostIdentityReplaced,
-                &master.unwrap_or_default(),
-                "has another identity on the homeserver",
-            );
+        let master = published.master_key(user);
+        let stored = self.machine.store().get_user_identity(user).await?;
+        let own_keys = stored.map(|own| [own.master_key().get_first_key(), own.self_signing_key().get_first_key()]);
+        for (shown, own) in
+            [master.clone(), key_in(&published.0.self_signing_keys, user)].into_iter().zip(own_keys.unwrap_or_default())
+        {
+            if let Some(shown) = shown.filter(|shown| Some(shown) != own.map(|key| key.to_base64()).as_ref()) {
+                return stop(Finding::GhostIdentityReplaced, &shown, "has another identity on the homeserver");
+            }
         }
         let (own, was_published) = (self.machine.identity_keys(), self.was_published().await?);
         let is_own = |keys: &DeviceKeys| {
@@ -115,10 +126,23 @@ impl Ghost {
         let (user, device) = (&*self.machine.user_id().to_owned(), &*self.machine.device_id().to_owned());
         let as_user = Homeserver::new(&self.surroundings.transport, user);
         create_device(&as_user, device).await?;
-        let identity = self.machine.bootstrap_cross_signing(false).await?;
+        let mut identity = self.machine.bootstrap_cross_signing(false).await?;
+        let keys = &mut identity.upload_signing_keys_req;
+        // Synapse fails on a key that it has ever had, unless the upload is the same to the byte.
+        let Published(shown) = Published::query(&as_user, user).await?;
+        for (key, shown) in [
+            (&mut keys.master_key, &shown.master_keys),
+            (&mut keys.self_signing_key, &shown.self_signing_keys),
+            (&mut keys.user_signing_key, &shown.user_signing_keys),
+        ] {
+            key.take_if(|key| key.get_first_key_and_id().map(|(_, key)| key.to_base64()) == key_in(shown, user));
+        }
+        for subkey in keys.self_signing_key.iter_mut().chain(&mut keys.user_signing_key) {
+            self.sign_if_bare(subkey).await?;
+        }
         // First, so that no identity is ever public and unrecoverable.
         self.store_secrets().await?;
-        self.homeserver.upload_identity(&identity.upload_signing_keys_req).await?;
+        self.homeserver.upload_identity(keys).await?;
         if self.was_published().await?
             && let Some(own) = self.machine.get_device(user, device, None).await?
         {
@@ -134,11 +158,22 @@ impl Ghost {
         // The machine learns its own signature by a query. It would drop its private keys for a strange identity.
         let Published(mut published) = Published::query(&as_user, user).await?;
         published.device_keys.values_mut().for_each(|devices| devices.retain(|id, _| id == device));
-        if master_key_in(&published, user) == master_key_of(&self.machine, user).await? {
+        if key_in(&published.master_keys, user) == master_key_of(&self.machine, user).await? {
             self.machine.mark_request_as_sent(&TransactionId::new(), &published).await?;
         }
         self.machine.store().set_value(PUBLISHED, &true).await?;
         tracing::info!(ghost = %user, %device, "published a cross-signed device");
+        Ok(())
+    }
+
+    /// Secret storage holds the keys alone, so after a recovery the master key must sign the other two again.
+    async fn sign_if_bare(&self, subkey: &mut CrossSigningKey) -> Result<(), Fault> {
+        if subkey.signatures.is_empty() {
+            let signed = json!({ "keys": subkey.keys, "usage": subkey.usage, "user_id": subkey.user_id });
+            let canonical = CanonicalJsonValue::try_from(signed)
+                .map_err(|_| Fault::Store("a cross-signing key is damaged".into()))?;
+            subkey.signatures = self.machine.sign(&canonical.to_string()).await?;
+        }
         Ok(())
     }
 

@@ -41,7 +41,7 @@ impl Ghost {
 
 pub(super) fn stopped(user: &UserId, how: &str) -> Fault {
     Fault::Stopped(format!(
-        "{user} {how}, so it is stopped. Stop the sidecar and run `sotto-crypto recover --dir DIR`; with no \
-         recovery key, the last resort is `sotto-crypto reset {user} --discard-keys --dir DIR`"
+        "{user} {how}, so it is stopped. Stop the sidecar and run `sotto-crypto recover --dir DIR`; if that \
+         cannot help, the last resort is `sotto-crypto reset {user} --discard-keys --dir DIR`"
     ))
 }

@@ -8,6 +8,7 @@ use matrix_sdk_crypto::{
     secret_storage::AesHmacSha2EncryptedData,
     store::types::BackupDecryptionKey,
     types::{CrossSigningSecrets, SecretsBundle},
+    vodozemac::Ed25519SecretKey,
 };
 use ruma::UserId;
 use secrecy::zeroize::Zeroizing;
@@ -16,6 +17,7 @@ use serde::Deserialize;
 use super::{
     Ghost, Surroundings,
     backup::{DEFAULT_KEY, SECRETS},
+    identity::Published,
 };
 use crate::{fault::Fault, homeserver::Homeserver};
 
@@ -37,6 +39,14 @@ pub async fn recover(
 ) -> Result<Recovered> {
     // Before anything changes, so that a wrong key costs nothing.
     let (cross_signing, backup_key) = read_secrets(surroundings, user).await?;
+    let master = Ed25519SecretKey::from_base64(&cross_signing.master_key)?.public_key().to_base64();
+    let shown = Published::query(&Homeserver::new(&surroundings.transport, user), user).await?.master_key(user);
+    if shown.is_some_and(|shown| shown != master) {
+        bail!(
+            "its identity has been replaced, and Synapse never takes an earlier one back. Find out who else holds \
+             `as_token`, replace that, and run `sotto-crypto reset`"
+        );
+    }
     match Ghost::provision(surroundings.clone(), user).await {
         Ok(_) => return Ok(Recovered::NotNeeded),
         Err(Fault::Stopped(_) | Fault::Store(_)) => {}

@@ -33,9 +33,12 @@ impl Homeserver {
 
     /// The appservice's token needs no interactive authentication for this, and replaces whatever is there.
     pub async fn upload_identity(&self, keys: &UploadSigningKeysRequest) -> Result<(), Error> {
-        let body = json!({
-            "master_key": keys.master_key, "self_signing_key": keys.self_signing_key, "user_signing_key": keys.user_signing_key,
-        });
+        let named = [
+            ("master_key", &keys.master_key),
+            ("self_signing_key", &keys.self_signing_key),
+            ("user_signing_key", &keys.user_signing_key),
+        ];
+        let body: BTreeMap<_, _> = named.into_iter().filter(|(_, key)| key.is_some()).collect();
         bytes(self.request(Method::POST, CLIENT, &["keys", "device_signing", "upload"]).json(&body)).await.map(drop)
     }
 

@@ -61,7 +61,7 @@ pub async fn run<W, F>(
             return;
         }
         tokio::select! {
-            () = ledger.signals.queue(W::QUEUE).notified() => next_due = Some(Timestamp(0)),
+            due_at = ledger.signals.queue(W::QUEUE) => next_due = next_due.into_iter().chain(due_at).min(),
             () = clock::sleep_until(next_due), if workers.len() < most && !stop.is_cancelled() => {}
             () = stop.cancelled(), if !stop.is_cancelled() => {}
             Some(ended) = workers.join_next_with_id() => {

@@ -38,7 +38,12 @@ impl Walls<'_> {
             ABI, Access, AccessFs, Ruleset, RulesetAttr, RulesetCreatedAttr, RulesetStatus, path_beneath_rules,
         };
 
-        let hidden = self.hidden.canonicalize().unwrap_or_else(|_| self.hidden.into());
+        // It need not exist yet, and must stay hidden when it does.
+        let hidden =
+            self.hidden.canonicalize().or_else(|missing| match (self.hidden.parent(), self.hidden.file_name()) {
+                (Some(parent), Some(name)) => Ok(parent.canonicalize()?.join(name)),
+                _ => Err(missing),
+            })?;
         let roots = self.readable.iter().filter_map(|root| root.canonicalize().ok());
         let readable: Vec<_> = roots.flat_map(|root| around(root, &hidden)).collect();
         let (all, read) = (AccessFs::from_all(ABI::V3), AccessFs::ReadFile | AccessFs::ReadDir);

@@ -1,7 +1,9 @@
 //! Sotto as an operator has it: a folder, two programs and their command line.
 
 use std::{
-    env, fs,
+    env,
+    ffi::OsStr,
+    fs,
     path::{Path, PathBuf},
     process::{Command, Output},
 };
@@ -55,7 +57,10 @@ impl Installation {
             ledger_url: database_url.map_or(embedded, Into::into),
             dir,
         };
-        let mut init = vec!["init", "--homeserver", homeserver, "--server-name", SERVER_NAME];
+        let mut init = vec!["init", "--homeserver", homeserver];
+        if !more.contains(&"--server-name") {
+            init.extend(["--server-name", SERVER_NAME]);
+        }
         init.extend(["--listen", &listen, "--metrics-listen", &metrics].iter().chain(more));
         init.extend(database_url.into_iter().flat_map(|url| ["--database-url", url]));
         installation.run("sotto", &init);
@@ -87,6 +92,25 @@ impl Installation {
     pub fn append_settings(&self, lines: &str) {
         let path = self.dir.join("app/sotto.toml");
         fs::write(&path, format!("{}{lines}\n", fs::read_to_string(&path).unwrap())).unwrap();
+    }
+
+    /// Starts another appservice on this ledger and sidecar, from a folder of its own. Returns it and its address.
+    pub async fn replica(&self) -> (Process, String) {
+        let (dir, listen) = (self.dir.with_file_name("replica"), format!("127.0.0.1:{}", free_port()));
+        fs::create_dir_all(dir.join("app")).unwrap();
+        fs::copy(self.dir.join("app/sotto.toml"), dir.join("app/sotto.toml")).unwrap();
+        let mut command = program("sotto");
+        command.args(["serve", "--supervised", "--dir"]).arg(&dir).envs(self.overrides());
+        command.env("SOTTO_SIDECAR", self.dir.join("run/crypto.sock")).env("SOTTO_LISTEN", &listen);
+        command.env("SOTTO_METRICS_LISTEN", format!("127.0.0.1:{}", free_port()));
+        let mut replica = Process::new(command, &dir.with_extension("log"));
+        replica.start();
+        replica.serving(&format!("http://{listen}/readyz")).await;
+        (replica, format!("http://{listen}"))
+    }
+
+    fn overrides(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
+        self.appservice.command.get_envs().filter_map(|(key, value)| Some((key, value?)))
     }
 
     /// Starts whichever program is down, and waits until both are ready.
@@ -139,8 +163,7 @@ impl Installation {
     /// A command on this installation, under its overrides.
     pub fn command(&self, name: &str, arguments: &[&str]) -> Command {
         let mut command = program(name);
-        let settings = self.appservice.command.get_envs().filter_map(|(key, value)| Some((key, value?)));
-        command.args(arguments).arg("--dir").arg(&self.dir).envs(settings);
+        command.args(arguments).arg("--dir").arg(&self.dir).envs(self.overrides());
         command
     }
 }

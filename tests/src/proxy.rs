@@ -85,7 +85,7 @@ impl Drop for Rule {
 }
 
 struct Shared {
-    upstream: String,
+    upstream: Mutex<String>,
     http: reqwest::Client,
     rules: Mutex<Vec<Arc<Active>>>,
     seen: Mutex<Vec<Seen>>,
@@ -108,14 +108,19 @@ impl Proxy {
         let listener = RUNTIME.spawn(TcpListener::bind(("127.0.0.1", port))).await.unwrap().unwrap();
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
         let (rules, seen) = Default::default();
-        let shared = Arc::new(Shared { upstream: upstream.into(), http: http(), rules, seen });
+        let shared = Arc::new(Shared { upstream: Mutex::new(upstream.into()), http: http(), rules, seen });
         let router = Router::new().fallback(relay).with_state(shared.clone());
         let server = RUNTIME.spawn(async { axum::serve(listener, router).await.unwrap() });
         Self { url: format!("http://127.0.0.1:{port}"), shared, _server: AbortOnDropHandle::new(server) }
     }
 
-    pub fn upstream(&self) -> &str {
-        &self.shared.upstream
+    pub fn upstream(&self) -> String {
+        self.shared.upstream.lock().unwrap().clone()
+    }
+
+    /// Sends later requests elsewhere, as a load balancer would.
+    pub fn switch_to(&self, upstream: &str) {
+        *self.shared.upstream.lock().unwrap() = upstream.into();
     }
 
     pub fn inject(&self, pattern: &str, fault: Fault) -> Rule {
@@ -148,7 +153,7 @@ impl Proxy {
 
 impl Shared {
     async fn forward(&self, seen: &Seen) -> Response {
-        let request = self.http.request(seen.method.clone(), format!("{}{}", self.upstream, seen.uri));
+        let request = self.http.request(seen.method.clone(), format!("{}{}", self.upstream.lock().unwrap(), seen.uri));
         match request.headers(seen.headers.clone()).body(seen.body.clone()).send().await {
             Ok(response) => axum::http::Response::from(response).map(Body::new),
             Err(_) => StatusCode::BAD_GATEWAY.into_response(),

@@ -1,8 +1,9 @@
-//! A stock Synapse on loopback and SQLite, which talks to no other server.
+//! A stock Synapse on loopback and SQLite. It talks to no other server, unless it is given one on loopback.
 
 use std::{
     fs,
     path::{Path, PathBuf},
+    process::{Child, Stdio},
 };
 
 use serde_json::json;
@@ -10,6 +11,25 @@ use serde_json::json;
 use crate::{process::Process, python::Python};
 
 pub const SERVER_NAME: &str = "localhost";
+
+/// The TLS ports of a server and of the one peer that it may talk to.
+#[derive(Clone, Copy)]
+pub struct Federation {
+    pub own_port: u16,
+    pub peer_port: u16,
+}
+
+impl Federation {
+    pub fn name(port: u16) -> String {
+        format!("{SERVER_NAME}:{port}")
+    }
+}
+
+/// Waiting would close the child's standard input, which ends it early.
+fn wait_tethered(mut child: Child) {
+    let _tether = child.stdin.take();
+    assert!(child.wait().unwrap().success());
+}
 
 pub struct Synapse {
     pub url: String,
@@ -19,6 +39,16 @@ pub struct Synapse {
 
 impl Synapse {
     pub async fn start(python: &Python, parent: &Path, port: u16, registrations: &[PathBuf]) -> Self {
+        Self::start_with(python, parent, port, registrations, None).await
+    }
+
+    pub async fn start_with(
+        python: &Python,
+        parent: &Path,
+        port: u16,
+        registrations: &[PathBuf],
+        federation: Option<Federation>,
+    ) -> Self {
         let folder = parent.join("synapse");
         fs::create_dir_all(&folder).unwrap();
         let unlimited = json!({ "per_second": 10_000, "burst_count": 10_000 });
@@ -48,9 +78,26 @@ impl Synapse {
         for limit in ["rc_message", "rc_registration", "rc_room_creation", "rc_joins_per_room", "rc_key_requests"] {
             settings[limit] = unlimited.clone();
         }
+        if let Some(Federation { own_port, peer_port }) = federation {
+            python.module("certificate").current_dir(&folder).stdin(Stdio::piped()).spawn().map(wait_tethered).unwrap();
+            let federating = json!({
+                "server_name": Federation::name(own_port),
+                "tls_certificate_path": "server.pem",
+                "tls_private_key_path": "server.pem",
+                "federation_verify_certificates": false,
+                "federation_domain_whitelist": [Federation::name(own_port), Federation::name(peer_port)],
+                "ip_range_whitelist": ["127.0.0.1"],
+                "federation": { "destination_min_retry_interval": "1s", "destination_retry_multiplier": 1 },
+            });
+            settings.as_object_mut().unwrap().extend(federating.as_object().unwrap().clone());
+            let resources = json!([{ "names": ["federation"] }]);
+            let listener = json!({ "type": "http", "tls": true, "port": own_port, "bind_addresses": ["127.0.0.1"], "resources": resources });
+            settings["listeners"].as_array_mut().unwrap().push(listener);
+        }
         fs::write(folder.join("homeserver.yaml"), settings.to_string()).unwrap();
-        fs::write(folder.join("logging.json"), json!({ "version": 1, "root": { "level": "WARNING" } }).to_string())
-            .unwrap();
+        let handlers = json!({ "console": { "class": "logging.StreamHandler" } });
+        let logging = json!({ "version": 1, "handlers": handlers, "root": { "level": "WARNING", "handlers": ["console"] }, "disable_existing_loggers": false });
+        fs::write(folder.join("logging.json"), logging.to_string()).unwrap();
 
         let mut command = python.module("synapse.app.homeserver");
         command.args(["--config-path", "homeserver.yaml"]).current_dir(&folder);

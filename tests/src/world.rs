@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Synapse reads registrations only at start, so each test takes one that was made beforehand.
-const SLOTS: usize = 160;
+const SLOTS: usize = 170;
 
 struct Servers {
     folder: PathBuf,
@@ -113,8 +113,19 @@ impl World {
 
     /// No agent yet, and nothing running.
     pub async fn stopped(settings: &[(&str, &str)]) -> Self {
-        let servers = servers().await;
-        let mut world = Self::on(&servers.synapse_url).await;
+        Self::stopped_on(wants_postgres(), settings).await
+    }
+
+    /// One ghost, running on a PostgreSQL ledger whatever `TEST_LEDGER` says.
+    pub async fn on_postgres(settings: &[(&str, &str)]) -> Self {
+        let mut world = Self::stopped_on(true, settings).await;
+        world.add_agent("a", "", &[]);
+        world.sotto.start().await;
+        world
+    }
+
+    async fn stopped_on(postgres: bool, settings: &[(&str, &str)]) -> Self {
+        let mut world = Self::on(&servers().await.synapse_url, postgres).await;
         world.sotto.set("as_token", &world.as_token());
         world.sotto.set("hs_token", &format!("hs-token-{}", world.slot));
         settings.iter().for_each(|(key, value)| world.sotto.set(key, value));
@@ -124,7 +135,7 @@ impl World {
     /// One ghost, running on a Synapse of its own that was given the registration which `init` wrote.
     pub async fn with_own_synapse() -> (Self, Synapse) {
         let port = free_port();
-        let mut world = Self::on(&format!("http://127.0.0.1:{port}")).await;
+        let mut world = Self::on(&format!("http://127.0.0.1:{port}"), wants_postgres()).await;
         world.add_agent("a", "", &[]);
         // Before the homeserver, which is allowed.
         world.sotto.appservice.start();
@@ -134,7 +145,7 @@ impl World {
         (world, synapse)
     }
 
-    async fn on(synapse_url: &str) -> Self {
+    async fn on(synapse_url: &str, postgres: bool) -> Self {
         let servers = servers().await;
         let slot = servers.next_slot.fetch_add(1, Ordering::Relaxed);
         let push_port = *servers.push_ports.get(slot).expect("there are more tests than slots; raise SLOTS");
@@ -144,7 +155,8 @@ impl World {
 
         let (homeserver, agent) = (Proxy::to(synapse_url).await, Proxy::to(&servers.agent_url).await);
         let more = ["--ghost-prefix", &format!("t{slot}-"), "--url", &format!("http://127.0.0.1:{push_port}")];
-        let mut sotto = Installation::init(&folder, &homeserver.url, new_database().await.as_deref(), &more);
+        let database = if postgres { Some(new_database().await) } else { None };
+        let mut sotto = Installation::init(&folder, &homeserver.url, database.as_deref(), &more);
         sotto.set("log_level", "trace");
         // As under the Matrix Authentication Service.
         let _no_login = homeserver.inject("/v3/login", Fault::Answer(404, String::new()));
@@ -269,12 +281,14 @@ impl World {
     }
 }
 
-/// An empty PostgreSQL database if `TEST_LEDGER=postgres`, or `None` for SQLite.
-async fn new_database() -> Option<String> {
-    env::var("TEST_LEDGER").ok().filter(|ledger| ledger == "postgres")?;
+fn wants_postgres() -> bool {
+    env::var("TEST_LEDGER").is_ok_and(|ledger| ledger == "postgres")
+}
+
+async fn new_database() -> String {
     let server =
         env::var("TEST_POSTGRES_URL").expect("TEST_POSTGRES_URL is not set; tests/run starts a server and sets it");
     let name = format!("system_{}", rand::random::<u64>());
     query(&format!("{server}/postgres"), &format!("CREATE DATABASE {name}")).await;
-    Some(format!("{server}/{name}"))
+    format!("{server}/{name}")
 }

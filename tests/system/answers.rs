@@ -88,7 +88,7 @@ async fn a_card_is_found_at_the_origin_or_under_its_former_name() {
 #[tokio::test]
 async fn credentials_go_to_the_configured_origin_only() {
     let mut w = World::stopped(&[]).await;
-    let elsewhere = Proxy::to(w.agent.upstream()).await;
+    let elsewhere = Proxy::to(&w.agent.upstream()).await;
     let token = w.folder.join("token");
     fs::write(&token, "\u{feff}tokenmarker\r\n").unwrap();
     let card = format!("{}/.well-known/agent-card.json", elsewhere.url);

@@ -93,6 +93,7 @@ async fn a_deleted_device_stops_that_ghost_alone_until_it_is_recovered() {
     w.sotto.start().await;
     sees_new_device(&w, &owner).await;
     w.answered(&owner, &room, "after").await;
+    assert!(w.sotto.dir.join("crypto/set-aside").read_dir().unwrap().count() == 1, "the old store is kept");
 }
 
 #[tokio::test]

@@ -13,9 +13,9 @@ use matrix_sdk::{
 use reqwest::Method;
 use sotto_tests::{
     eventually,
-    installation::{IDENTITY, INTAKE},
+    installation::{DELEGATION, IDENTITY, INTAKE},
     pause,
-    person::{Heard, Person},
+    person::{Heard, Person, mention},
     proxy::Fault,
     until,
     world::World,
@@ -83,6 +83,27 @@ async fn removing_an_identity_lowers_nothing() {
         w.homeserver.inject(&format!("/keys/query {}", owner.id), Fault::Answer(200, stripped.to_string()));
     w.sotto.restart().await;
     is_refused(&w, &unsigned, &room).await;
+}
+
+#[tokio::test]
+async fn a_device_slipped_into_the_query_of_another_user_gets_no_key() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    owner.cross_sign().await;
+    w.answered(&owner, &room, "signed").await;
+    // The ghost hears of no change to the owner, and queries only the guest.
+    let quiet = serde_json::json!({ "pos": "0", "extensions": { "e2ee": { "device_one_time_keys_count": { "signed_curve25519": 50 } } } });
+    let _deaf = w.homeserver.inject("/sync to_device", Fault::Answer(200, quiet.to_string()));
+    let unsigned = Person::log_in(&w.synapse_url, &owner.id, None).await;
+    let slipped = serde_json::json!({ "device_keys": { &owner.id: owner.devices_of(&owner.id).await } });
+    let padded =
+        w.homeserver.inject(&format!("/keys/query {}", w.name("guest")), Fault::Answer(200, slipped.to_string()));
+    let sealed = owner.seal(&room, mention(&w.ghost, "/say-private")).await;
+    owner.invite(&room, &w.person("guest").await.id).await;
+    let asked = owner.send_as_is(&room, "m.room.encrypted", sealed).await;
+    w.sotto.audited(DELEGATION, &asked).await;
+    padded.caught().await;
+    assert!(w.homeserver.seen(&format!("/sendToDevice/m.room.encrypted {}", unsigned.device)).is_empty());
 }
 
 #[tokio::test]

@@ -69,6 +69,7 @@ impl Command {
 
 async fn restored(layout: &Layout) -> Result<()> {
     let ledger = Context::new(Config::load(layout)?).await?.ledger;
+    anyhow::ensure!(ledger.is_alone(), "another sotto is using this ledger; stop every replica first");
     let uncertain = ledger.set_restore_floor(clock::now()).await?;
     ledger.close().await;
     println!("Nothing sent before now will start. Jobs that may have run since the backup: {uncertain}.");

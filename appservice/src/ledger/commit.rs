@@ -69,7 +69,10 @@ impl Commit<'_> {
         Ok(self.optional(sql).await?.ok_or(sqlx::Error::RowNotFound)?)
     }
 
-    pub async fn finish(self) -> Result<()> {
+    pub async fn finish(mut self) -> Result<()> {
+        if let Some(announcement) = self.ledger.announcement(&self.wakes) {
+            self.run(sql!("SELECT 1 FROM pg_notify($1, $2)", super::replicas::CHANNEL, announcement)).await?;
+        }
         // Even if the commit fails or its future is dropped: it may have landed, and a needless wake is harmless.
         let _raised = RaiseOnDrop(&self.ledger.signals, self.wakes);
         Ok(self.transaction.commit().await?)

@@ -87,8 +87,8 @@ impl Commit<'_> {
         let mut next = *next;
         if let Some(opened) = opened
             && !self.seen(envelope, sessions).await?.record(opened.message_index)
-            && envelope.index_recorded_at.is_none()
             && request.is_some()
+            && !self.has_recorded_its_index(event).await?
         {
             return self.end_envelope(room, event, EnvelopeEnd::Replay).await.map(drop);
         }
@@ -123,6 +123,13 @@ impl Commit<'_> {
             sessions.extend(self.optional(stored).await?.map(|(Json(seen),)| (key, seen)));
         }
         Ok(sessions.entry(key).or_default())
+    }
+
+    /// Read afresh, because another replica may have admitted some of its targets a moment ago.
+    async fn has_recorded_its_index(&mut self, event: &EventId) -> Result<bool> {
+        let recorded =
+            "SELECT arrival FROM bridge_encrypted_intake WHERE matrix_event_id = $1 AND index_recorded_at IS NOT NULL";
+        Ok(self.optional::<(i64,)>(sql!(recorded, event)).await?.is_some())
     }
 
     async fn has_used_keyless_share(&mut self, envelope: &Envelope) -> Result<bool> {

@@ -2,6 +2,7 @@
 
 use std::{collections::HashSet, sync::atomic::Ordering, time::Duration};
 
+use serde::{Deserialize, Serialize};
 use sqlx::AssertSqlSafe;
 
 use super::{Error, Ledger, Result, commit::Commit};
@@ -9,7 +10,7 @@ use crate::model::Timestamp;
 
 const LONGEST_WAIT_WITH_A_CONTROL: Duration = Duration::from_secs(3);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Queue {
     Memberships,
     CancelRequests,
@@ -20,7 +21,7 @@ pub enum Queue {
 impl Queue {
     pub const ALL: [Self; 4] = [Self::Memberships, Self::CancelRequests, Self::Jobs, Self::Outbox];
 
-    fn table(self) -> &'static str {
+    pub(super) fn table(self) -> &'static str {
         match self {
             Self::Memberships => "bridge_memberships",
             Self::CancelRequests => "bridge_cancel_requests",
@@ -127,15 +128,6 @@ impl Ledger {
         }
         commit.finish().await
     }
-
-    pub(super) async fn break_all_leases(&self) -> Result<()> {
-        for table in Queue::ALL.map(Queue::table) {
-            let free =
-                format!("UPDATE {table} SET lease_owner = NULL WHERE due_at IS NOT NULL AND lease_owner IS NOT NULL");
-            self.write(sql!(AssertSqlSafe(free))).await?;
-        }
-        Ok(())
-    }
 }
 
 impl Commit<'_> {
@@ -157,8 +149,8 @@ impl Commit<'_> {
         let (owner, failures) = (self.ledger.owner, i64::from(failures));
         let changed =
             self.run(sql!(AssertSqlSafe(release), lease.id, owner, lease.generation, due_at, failures)).await?;
-        if due_at.is_some() {
-            self.wakes.queue(lease.queue);
+        if let Some(due_at) = due_at {
+            self.wakes.queue_at(lease.queue, due_at);
         }
         if changed == 1 { Ok(()) } else { Err(Error::Fenced) }
     }

@@ -24,6 +24,7 @@ mod memberships;
 mod notices;
 mod outbox;
 mod placeholders;
+mod replicas;
 mod rooms;
 mod routing;
 mod signals;
@@ -43,6 +44,7 @@ pub use intake::{CatchUp, Transaction};
 pub use leases::{Claimed, Lease, Leased, Queue, Work};
 pub use memberships::{Review, RoomGhost, Standing};
 pub use outbox::{Delivery, Outgoing};
+use replicas::Presence;
 pub use routing::Concern;
 pub use signals::Signals;
 use sotto_common::namespace::Namespace;
@@ -87,6 +89,7 @@ pub struct Ledger {
     owner: i64,
     /// Counted for the process, not the row, because SQLite gives a deleted row's number to the next.
     generations: AtomicI64,
+    presence: Option<Presence>,
     ciphertexts: Ciphertexts,
     pub signals: Signals,
 }
@@ -98,20 +101,30 @@ impl Ledger {
         Ok(())
     }
 
-    /// Opens and migrates the ledger as its sole owner, and takes back the work of the previous one.
+    /// Opens and migrates the ledger, and takes back the work of owners that are gone.
     pub async fn open(location: &Location, rules: Rules) -> anyhow::Result<Self> {
-        Ok(Self::take_over(Database::open(location).await?, rules).await?)
+        // It must fit the name of an advisory lock.
+        let (database, owner) = (Database::open(location).await?, rand::random_range(1..=i64::from(i32::MAX)));
+        let presence = match location {
+            Location::Postgres(url) => Some(Presence::establish(url, owner).await?),
+            Location::Sqlite(_) => None,
+        };
+        let (ciphertexts, signals) = Default::default();
+        let ledger = Self { database, rules, owner, generations: AtomicI64::new(1), presence, ciphertexts, signals };
+        ledger.free_orphaned_leases().await?;
+        Ok(ledger)
     }
 
-    async fn take_over(database: Database, rules: Rules) -> Result<Self> {
-        let (ciphertexts, signals) = Default::default();
-        let ledger =
-            Self { database, rules, owner: rand::random(), generations: AtomicI64::new(1), ciphertexts, signals };
-        ledger.break_all_leases().await?;
-        Ok(ledger)
+    /// Lets others have this owner's work, as its death would.
+    async fn withdraw(&self) {
+        self.database.unlock();
+        if let Some(presence) = &self.presence {
+            presence.withdraw().await;
+        }
     }
 
     pub async fn close(&self) {
         self.database.close().await;
+        self.withdraw().await;
     }
 }

@@ -190,7 +190,8 @@ impl Ledger {
 
 impl Commit<'_> {
     pub async fn enqueue(&mut self, draft: Draft<'_>) -> Result<()> {
-        self.wakes.queue(Queue::Outbox);
+        let due_at = draft.due_at.unwrap_or(self.now);
+        self.wakes.queue_at(Queue::Outbox, due_at);
         let insert = sql!(
             "INSERT INTO bridge_outbox (marker, job_id, turn, room_id, ghost_mxid, kind, content, file, triggered_at, created_at, due_at)
              VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING",
@@ -203,8 +204,7 @@ impl Commit<'_> {
             Json(draft.content.0),
             draft.file.map(|file| BASE64_STANDARD.encode(&file.bytes.0)),
             draft.job.map_or(self.now, |job| job.turn_began_at),
-            self.now,
-            draft.due_at.unwrap_or(self.now),
+            self.now, due_at,
         );
         self.run(insert).await.map(drop)
     }

@@ -37,10 +37,6 @@ impl Ledger {
         Ok(self.database.scrub().await?)
     }
 
-    pub async fn is_still_owned(&self) -> Result<bool> {
-        Ok(self.database.is_still_owned().await?)
-    }
-
     /// Proves that a commit can be made.
     pub async fn probe(&self, now: Timestamp) -> Result<()> {
         self.write(sql!("UPDATE bridge_ledger SET probed_at = $1", now)).await.map(drop)

@@ -31,7 +31,6 @@ pub struct Envelope {
     pub deadline: Timestamp,
     pub attempts: i64,
     pub next_attempt_at: Timestamp,
-    pub index_recorded_at: Option<Timestamp>,
 }
 
 /// What one attempt at an envelope found.

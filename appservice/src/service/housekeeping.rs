@@ -10,7 +10,7 @@ use crate::{clock, context::Context, telemetry::audit};
 const GATHER_AUDIT: Duration = Duration::from_millis(250);
 /// Well inside the two seconds after which no file may hold cleared content.
 const GATHER_SCRUB: Duration = Duration::from_millis(900);
-const CHECK_OWNERSHIP: Duration = Duration::from_secs(2);
+
 const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_PURGE_INTERVAL: Duration = Duration::from_mins(10);
 
@@ -47,10 +47,6 @@ pub async fn purge(context: Arc<Context>) {
     }
 }
 
-/// Returns, which stops the service, if another process has taken the ledger while PostgreSQL was away.
-pub async fn stay_sole_owner(context: Arc<Context>) {
-    while context.ledger.is_still_owned().await.unwrap_or(true) {
-        sleep(CHECK_OWNERSHIP).await;
-    }
-    tracing::error!("another sotto has taken over this ledger");
+pub async fn attend(context: Arc<Context>) {
+    context.ledger.attend().await;
 }

@@ -29,6 +29,8 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     process::start_logging(config.shared.log_level);
     Walls { readable: &["/".into()], hidden: &layout.crypto(), writable: &[&layout.app()] }.raise();
     let stop = process::stop_requested(supervised)?;
+    // Replicas may share a ledger, but not a folder, whose socket is one process's.
+    let _lock = files::lock(&layout.app().join("lock"), "sotto")?;
     let context = Arc::new(Context::new(config).await?);
     let Config { listen, metrics_listen, concurrency, drain_timeout, .. } = context.config;
 
@@ -59,7 +61,7 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     ));
     background.spawn(reply::keep_outage_notices_back(context.clone()));
     background.spawn(profiles::keep_current(context.clone()));
-    background.spawn(housekeeping::stay_sole_owner(context.clone()));
+    background.spawn(housekeeping::attend(context.clone()));
     background.spawn(intake::catch_up::run(context.clone()));
     background.spawn(neighbours::watch_homeserver(context.clone()));
     background.spawn(neighbours::keep_ghosts_ready(context.clone()));

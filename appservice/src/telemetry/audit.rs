@@ -5,9 +5,9 @@ use tokio::io::{AsyncWriteExt, stdout};
 use super::Metrics;
 use crate::ledger::Ledger;
 
-/// A record is deleted only after it has been written.
+/// One replica writes for all. A record is deleted only after it has been written.
 pub async fn write_out(ledger: &Ledger, metrics: &Metrics) -> anyhow::Result<()> {
-    loop {
+    while ledger.leads() {
         let records = ledger.unwritten_audit().await?;
         let Some((last, _)) = records.last() else { return Ok(()) };
         let lines: String = records.iter().flat_map(|(_, record)| [record, "\n"]).collect();
@@ -17,4 +17,5 @@ pub async fn write_out(ledger: &Ledger, metrics: &Metrics) -> anyhow::Result<()>
         ledger.audit_written(*last).await?;
         records.iter().for_each(|(_, record)| metrics.count_audited(record));
     }
+    Ok(())
 }

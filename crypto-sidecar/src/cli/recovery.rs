@@ -57,10 +57,16 @@ pub async fn recover(layout: &Layout, names: &[String]) -> Result<()> {
                 continue;
             }
         }
-        // Only now is the key known to be right.
-        let key = RecoveryKey::parse(&text)?;
-        key.save(&folder)?;
-        key.mark_fetched(&folder)?;
+        // Only now is the key known to be right. A later one that the operator also holds stays in use.
+        if RecoveryKey::load(&folder)
+            .ok()
+            .flatten()
+            .is_none_or(|stored| !RecoveryKey::was_fetched(&stored.name(), &folder))
+        {
+            let key = RecoveryKey::parse(&text)?;
+            key.save(&folder)?;
+            key.mark_fetched(&folder)?;
+        }
     }
     ensure!(failures == 0, "{failures} of {} ghosts were not recovered", ghosts.len());
     Ok(())

@@ -131,7 +131,7 @@ impl Ghost {
             match self.homeserver.back_up(&keys).await {
                 Ok(response) => self.machine.mark_request_as_sent(&id, &response).await?,
                 // That version is gone, and the machine would offer the same request for ever.
-                Err(error) if error.is_final() || error.is("M_WRONG_ROOM_KEYS_VERSION") => {
+                Err(error) if error.is("M_NOT_FOUND") || error.is("M_WRONG_ROOM_KEYS_VERSION") => {
                     backups.disable_backup().await?;
                     self.chores.secure_soon();
                     return Ok(());

@@ -41,6 +41,12 @@ impl Ghost {
         let failures = response.failures.clone();
         let answered: Vec<_> =
             users.iter().filter(|user| !failures.contains_key(user.server_name().as_str())).collect();
+        // Anyone else's devices would be stored without being judged.
+        let was_answered = |user: &OwnedUserId| answered.iter().any(|answered| **answered == user);
+        response.device_keys.retain(|user, _| was_answered(user));
+        for keys in [&mut response.master_keys, &mut response.self_signing_keys, &mut response.user_signing_keys] {
+            keys.retain(|user, _| was_answered(user));
+        }
         for user in &answered {
             // A user who is left out has no devices, and the machine forgets only those of users who are named.
             response.device_keys.entry((**user).to_owned()).or_default();

@@ -11,7 +11,10 @@ use sotto_proto::KeyLanded;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{DECRYPT_ALL, Ghost, provision::stopped};
+use super::{
+    DECRYPT_ALL, Ghost,
+    provision::{STOPPED, stopped},
+};
 use crate::{
     fault::Fault,
     findings::Finding,
@@ -189,10 +192,14 @@ impl Ghost {
                 Err(error) if error.is_final() => {
                     self.report(Finding::StoreRolledBack, self.machine.user_id(), self.machine.device_id().as_str());
                     self.withdraw_one_time_keys().await?;
-                    self.homeserver.upload_keys(&keys).await.map_err(|error| match error.is_final() {
-                        true => stopped(self.machine.user_id(), "has keys that the homeserver will not take"),
-                        false => error.into(),
-                    })?
+                    match self.homeserver.upload_keys(&keys).await {
+                        Err(error) if error.is_final() => {
+                            let how = "has keys that the homeserver will not take";
+                            self.machine.store().set_value(STOPPED, &Some(how)).await?;
+                            return Err(stopped(self.machine.user_id(), how));
+                        }
+                        response => response?,
+                    }
                 }
                 response => response?,
             };

@@ -5,16 +5,19 @@ use std::sync::Arc;
 use matrix_sdk_crypto::{OlmMachine, store::CryptoStore};
 use ruma::{DeviceId, UserId};
 
-use super::{Ghost, Surroundings, identity::Published, recovery::UNFINISHED};
+use super::{Ghost, Surroundings, identity::Published};
 use crate::{fault::Fault, homeserver::Homeserver};
+
+/// In the store: why the ghost is stopped, where a look at the homeserver would not show it.
+pub const STOPPED: &str = "sotto.stopped";
 
 impl Ghost {
     pub async fn provision(surroundings: Arc<Surroundings>, user: &UserId) -> Result<Self, Fault> {
         // An upload overwrites identity keys without a check, so look first.
         let published = Published::query(&Homeserver::new(&surroundings.transport, user), user).await?;
         let mut ghost = Self::load(surroundings, user, published.is_empty()).await?;
-        if ghost.machine.store().get_value(UNFINISHED).await? == Some(true) {
-            return Err(stopped(user, "is halfway through a recovery"));
+        if let Some(Some(how)) = ghost.machine.store().get_value::<Option<String>>(STOPPED).await? {
+            return Err(stopped(user, &how));
         }
         ghost.reconcile(published).await?;
         ghost.chores.secure_soon();

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use matrix_sdk_crypto::{
     olm::ExportedRoomKey,
     secret_storage::AesHmacSha2EncryptedData,
-    store::types::BackupDecryptionKey,
+    store::{CryptoStore, types::BackupDecryptionKey},
     types::{CrossSigningSecrets, SecretsBundle},
     vodozemac::Ed25519SecretKey,
 };
@@ -18,11 +18,10 @@ use super::{
     Ghost, Surroundings,
     backup::{DEFAULT_KEY, SECRETS},
     identity::Published,
+    provision::STOPPED,
 };
 use crate::{fault::Fault, homeserver::Homeserver};
 
-/// Set in a new store until its recovery has run to the end.
-pub const UNFINISHED: &str = "sotto.recovering";
 const KEYS_PER_IMPORT: usize = 2_000;
 
 pub enum Recovered {
@@ -52,23 +51,25 @@ pub async fn recover(
         Err(Fault::Stopped(_) | Fault::Store(_)) => {}
         Err(fault) => return Err(fault.into()),
     }
-    // A store that still opens may hold keys that never reached the backup.
-    let salvaged = match Ghost::load(surroundings.clone(), user, false).await {
-        Ok(old) => old.machine.store().export_room_keys(|_| true).await.unwrap_or_default(),
-        Err(_) => Vec::new(),
-    };
-    surroundings.store.delete(user)?;
+    let earlier_stores = surroundings.store.set_aside(user).await?;
 
     let mut ghost = Ghost::load(surroundings.clone(), user, true).await?;
     let store = ghost.machine.store().clone();
-    store.set_value(UNFINISHED, &true).await?;
-    store.import_room_keys(salvaged, None, |_, _| {}).await?;
+    store.set_value(STOPPED, &Some("is halfway through a recovery")).await?;
+    // They may hold keys that never reached the backup.
+    for earlier in earlier_stores {
+        let mut keys = Vec::new();
+        for session in earlier.get_inbound_group_sessions().await.unwrap_or_default() {
+            keys.push(session.export().await);
+        }
+        store.import_room_keys(keys, None, |_, _| {}).await?;
+    }
     store.import_secrets_bundle(&SecretsBundle { cross_signing, backup: None }).await?;
     ghost.machine.backup_machine().save_decryption_key(Some(backup_key.clone()), None).await?;
     ghost.publish().await?;
     ghost.restore_room_keys(&backup_key, progress).await?;
     Homeserver::new(&surroundings.transport, user).delete_devices_but(Some(ghost.machine.device_id())).await?;
-    store.set_value(UNFINISHED, &false).await?;
+    store.set_value(STOPPED, &None::<&str>).await?;
     Ok(Recovered::WithRoomKeys(ghost.machine.backup_machine().room_key_counts().await?.total))
 }
 

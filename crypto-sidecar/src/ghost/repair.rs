@@ -13,7 +13,8 @@ use crate::{fault::Fault, findings::Finding};
 
 /// Anyone can send garbage, so each repair is made at most once in this time.
 const REPAIR_INTERVAL: Duration = Duration::from_hours(1);
-const MAX_REPAIRS_PER_INTERVAL: usize = 64;
+const MAX_REPAIRS_PER_INTERVAL: usize = 256;
+const MAX_REPAIRS_PER_SENDER: usize = 8;
 /// Above what a device ever has on the homeserver.
 const MAX_KEYS_WITHDRAWN: usize = 200;
 
@@ -47,7 +48,11 @@ impl Ghost {
         let Ok(Olm { sender, content }) = serde_json::from_str(event.json().get()) else { return };
         let (repairs, device) = (&mut self.repairs, (sender, content.sender_key));
         repairs.begun.retain(|_, at| at.elapsed() < REPAIR_INTERVAL);
-        if repairs.begun.len() < MAX_REPAIRS_PER_INTERVAL && !repairs.begun.contains_key(&device) {
+        let of_sender = repairs.begun.keys().filter(|(sender, _)| *sender == device.0).count();
+        if repairs.begun.len() < MAX_REPAIRS_PER_INTERVAL
+            && of_sender < MAX_REPAIRS_PER_SENDER
+            && !repairs.begun.contains_key(&device)
+        {
             repairs.has_stray_keys |= content.ciphertext.values().any(|message| message.r#type == 0);
             repairs.begun.insert(device.clone(), Instant::now());
             repairs.waiting.push(device);
@@ -57,7 +62,7 @@ impl Ghost {
 
     /// Opens a new session with each such device, which then sends its room keys again.
     pub async fn repair(&mut self) -> Result<(), Fault> {
-        while let Some((user, identity_key)) = self.repairs.waiting.last().cloned() {
+        while let Some((user, identity_key)) = self.repairs.waiting.pop() {
             if user != self.machine.user_id() {
                 self.refresh_devices(&[&user]).await?;
             }
@@ -75,7 +80,6 @@ impl Ghost {
                     self.homeserver.send_to_device(&message).await?;
                 }
             }
-            self.repairs.waiting.pop();
         }
         let may_withdraw = self.repairs.withdrawn_at.is_none_or(|at| at.elapsed() > REPAIR_INTERVAL);
         if std::mem::take(&mut self.repairs.has_stray_keys) && may_withdraw {

@@ -67,6 +67,22 @@ impl KeyStore {
         self.folder_of(ghost).exists()
     }
 
+    /// Moves the ghost's store out of use, and returns every one of its stores that has been and still opens.
+    /// They are never deleted here: one that does not open today may hold the only copy of a key.
+    pub async fn set_aside(&self, ghost: &UserId) -> Result<Vec<SqliteCryptoStore>> {
+        let in_use = self.folder_of(ghost);
+        let aside = self.ghosts.with_file_name("set-aside").join(in_use.strip_prefix(&self.ghosts)?);
+        if in_use.exists() {
+            files::create_private_dir(&aside)?;
+            fs::rename(in_use, aside.join(hex::encode(rand::random::<[u8; 4]>())))?;
+        }
+        let mut stores = Vec::new();
+        for folder in fs::read_dir(aside).into_iter().flatten().flatten() {
+            stores.extend(self.open_database(&folder.path()).await);
+        }
+        Ok(stores)
+    }
+
     pub fn delete(&self, ghost: &UserId) -> Result<()> {
         match fs::remove_dir_all(self.folder_of(ghost)) {
             Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context("cannot delete the ghost's keys"),

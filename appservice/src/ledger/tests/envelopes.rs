@@ -37,6 +37,14 @@ on_both_databases! {
         assert_eq!(f.jobs().await, ["$e pending", "$other-session pending"]);
     }
 
+    async fn two_replicas_that_open_one_envelope_for_different_targets_see_no_replay(f) {
+        f.push(&[f.encrypted("$e", ASKER)]).await;
+        let envelope = f.envelope("$e").await;
+        f.derive(Attempt { next: Next::AwaitKey, ..opened(envelope.clone(), 0, &[A]) }).await;
+        f.derive(opened(envelope, 0, &[A, B])).await;
+        assert_eq!((f.envelopes().await, f.jobs().await.len()), (vec!["$e opened".to_owned()], 2));
+    }
+
     async fn the_replay_record_outlasts_retention(f) {
         f.push(&[f.encrypted("$e", ASKER)]).await;
         f.derive(opened(f.envelope("$e").await, 0, &[])).await;

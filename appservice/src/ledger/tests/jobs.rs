@@ -25,7 +25,10 @@ on_both_databases! {
     async fn a_new_owner_takes_the_work_back_at_once_and_the_old_one_can_write_nothing(f) {
         f.push(&[f.clear("$e", ASKER, &[A])]).await;
         let mut stale = f.claim::<Job>().await.remove(0);
-        assert!(Ledger::open(&f.location, rules()).await.is_err());
+        match Ledger::open(&f.location, rules()).await {
+            Ok(replica) => assert!(replica.claim::<Job>(1, f.now).await.unwrap().leased.is_empty()),
+            Err(_) => assert!(matches!(f.location, Location::Sqlite(_))),
+        }
         let old = f.replace_process().await;
         let mut job = f.claim::<Job>().await.remove(0);
 

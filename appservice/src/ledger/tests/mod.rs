@@ -116,7 +116,7 @@ impl Fixture {
 
     /// Opens the ledger as a new process, and returns the old one, which does not know that it was replaced.
     async fn replace_process(&mut self) -> Ledger {
-        self.ledger.database.disown().await;
+        self.ledger.withdraw().await;
         let successor = Ledger::open(&self.location, rules()).await.unwrap();
         std::mem::replace(&mut self.ledger, successor)
     }

@@ -7,7 +7,7 @@ use sotto_tests::{
     eventually,
     installation::DELEGATION,
     person::{Person, edit, in_thread, megolm, mention, replying},
-    proxy::Fault,
+    proxy::{Fault, Proxy},
     world::World,
 };
 
@@ -150,6 +150,29 @@ async fn ghosts_follow_an_upgrade_and_leave_a_room_that_has_emptied() {
     eventually("both to leave", async || w.sotto.ledger("SELECT room_id FROM bridge_memberships").await == [[new]; 2])
         .await;
     assert_eq!(w.homeserver.seen(&format!("POST {old}/leave")).len(), 2);
+}
+
+#[tokio::test]
+async fn a_cards_icon_is_fetched_from_the_agents_own_origin_only() {
+    let mut w = World::stopped(&[]).await;
+    let elsewhere = Proxy::to(&w.agent.upstream()).await;
+    let card = |icon: &str| {
+        Fault::Answer(200, json!({ "name": "Drawn", "url": "http://localhost:1", "iconUrl": icon }).to_string())
+    };
+    let _served = [
+        w.agent.inject("/own/.well-known", card("/face.gif")),
+        w.agent.inject("/foreign/.well-known", card(&format!("{}/face.gif", elsewhere.url))),
+        w.agent.inject("/face.gif", Fault::Answer(200, "GIF89a".into())),
+    ];
+    let (own, foreign) = (w.add_agent("own", "/own", &[]), w.add_agent("foreign", "/foreign", &[]));
+    w.sotto.start().await;
+    let owner = w.person("owner").await;
+    let profile = async |ghost: &str| owner.call(Method::GET, &format!("profile/{ghost}"), Value::Null).await;
+    eventually("both profiles", async || {
+        profile(&own).await["avatar_url"].is_string() && profile(&foreign).await["displayname"] == "Drawn"
+    })
+    .await;
+    assert!(elsewhere.seen("").is_empty());
 }
 
 #[tokio::test]

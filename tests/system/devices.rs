@@ -66,6 +66,11 @@ async fn a_second_process_or_a_wrong_store_key_is_refused_and_loses_nothing() {
     w.sotto.start().await;
     w.answered(&owner, &room, "after").await;
 
+    let shared = std::process::Command::new("find")
+        .arg(w.sotto.dir.join("crypto"))
+        .args(["-type", "f", "!", "-perm", "600"])
+        .output();
+    assert_eq!(String::from_utf8(shared.unwrap().stdout).unwrap(), "");
     for stored in [&room, &owner.id, &owner.device] {
         assert!(files_holding(&w.sotto.dir.join("crypto"), stored).is_empty(), "{stored} is stored in the clear");
     }

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use clap::{Args, Parser};
 use ruma::{OwnedUserId, UserId};
+use rustix::fs::Mode;
 use sotto_common::layout::Layout;
 
 use crate::config::Config;
@@ -74,6 +75,8 @@ struct Dir {
 impl Command {
     /// Runs the command to its end.
     pub async fn run(self) -> Result<()> {
+        // The key store's library makes its own files.
+        rustix::process::umask(Mode::RWXG | Mode::RWXO);
         let layout = |dir: Dir| Layout(dir.dir);
         match self.action {
             Action::Serve { dir, supervised } => serve::run(&layout(dir), supervised).await,

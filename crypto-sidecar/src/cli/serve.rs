@@ -3,6 +3,7 @@
 use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sotto_common::{files, layout::Layout, process, walls::Walls};
 use tokio::time::{sleep, timeout};
 
@@ -24,6 +25,11 @@ const REMIND_EVERY: Duration = Duration::from_hours(1);
 pub async fn run(layout: &Layout, supervised: bool) -> Result<()> {
     let (config, folder) = (Config::load(layout)?, layout.crypto());
     process::start_logging(config.shared.log_level);
+    // Each ghost holds about five files open.
+    let most_files = getrlimit(Resource::Nofile).maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files }) {
+        tracing::debug!("the limit on open files stays as it is: {error}");
+    }
     let sockets = config.socket.parent().context("`socket` names no file")?;
     files::create_private_dir(sockets)?;
     let certificates = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);

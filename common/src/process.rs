@@ -11,7 +11,7 @@ use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 const MAX_BLOCKING_THREADS: usize = 8;
 
 /// Runs a command to its end, and reports its failure on standard error.
-pub fn run(command: impl Future<Output = Result<()>> + Send + 'static) -> ExitCode {
+pub fn run(command: impl Future<Output = Result<()>>) -> ExitCode {
     // A panic's message may quote the text that caused it.
     std::panic::set_hook(Box::new(|panic| match panic.location() {
         Some(place) => eprintln!("panic at {place}"),

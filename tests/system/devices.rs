@@ -53,6 +53,12 @@ async fn a_second_process_or_a_wrong_store_key_is_refused_and_loses_nothing() {
     assert!(w.sotto.refused("sotto-crypto", &["serve"]).contains("another sotto-crypto is already using"));
     assert!(w.sotto.refused("sotto", &["serve"]).contains("another sotto is already using"));
 
+    let shared = std::process::Command::new("find")
+        .arg(w.sotto.dir.join("crypto"))
+        .args(["-type", "f", "!", "-perm", "600"])
+        .output();
+    assert_eq!(String::from_utf8(shared.unwrap().stdout).unwrap(), "");
+
     w.sotto.sidecar.kill();
     let key_file = w.sotto.dir.join("crypto/store.key");
     let key = fs::read_to_string(&key_file).unwrap();
@@ -66,11 +72,6 @@ async fn a_second_process_or_a_wrong_store_key_is_refused_and_loses_nothing() {
     w.sotto.start().await;
     w.answered(&owner, &room, "after").await;
 
-    let shared = std::process::Command::new("find")
-        .arg(w.sotto.dir.join("crypto"))
-        .args(["-type", "f", "!", "-perm", "600"])
-        .output();
-    assert_eq!(String::from_utf8(shared.unwrap().stdout).unwrap(), "");
     for stored in [&room, &owner.id, &owner.device] {
         assert!(files_holding(&w.sotto.dir.join("crypto"), stored).is_empty(), "{stored} is stored in the clear");
     }

@@ -1,12 +1,12 @@
 //! One transaction of the ledger, consumed by its commit.
 
 use sqlx::{
-    Any, FromRow, Transaction,
+    Any, FromRow,
     any::{AnyArguments, AnyRow},
     query::Query,
 };
 
-use super::{Ledger, Result, Rules, Signals, capacity::Usage, signals::Wakes};
+use super::{Ledger, Result, Rules, Signals, capacity::Usage, database::Turn, signals::Wakes};
 use crate::model::Timestamp;
 
 /// A statement and its bound parameters.
@@ -23,7 +23,7 @@ impl<T: for<'r> FromRow<'r, AnyRow>> Row for T {}
 
 /// Dropping it rolls everything back.
 pub struct Commit<'l> {
-    transaction: Transaction<'static, Any>,
+    turn: Turn,
     pub ledger: &'l Ledger,
     pub rules: &'l Rules,
     pub now: Timestamp,
@@ -33,20 +33,20 @@ pub struct Commit<'l> {
 
 impl Ledger {
     pub(super) async fn begin(&self, now: Timestamp) -> Result<Commit<'_>> {
-        let (transaction, (usage, wakes)) = (self.database.begin().await?, Default::default());
-        Ok(Commit { transaction, ledger: self, rules: &self.rules, now, usage, wakes })
+        let (turn, (usage, wakes)) = (self.database.begin().await?, Default::default());
+        Ok(Commit { turn, ledger: self, rules: &self.rules, now, usage, wakes })
     }
 
     /// Runs one statement that only reads.
     pub(super) async fn read<T: Row>(&self, sql: Sql<'_>) -> Result<Vec<T>> {
-        rows(&sql.fetch_all(self.database.pool()).await?)
+        rows(&sql.fetch_all(self.database.look().await?.connection()?).await?)
     }
 
     /// Commits one statement that wakes nobody, and returns how many rows it changed.
     pub(super) async fn write(&self, sql: Sql<'_>) -> Result<u64> {
-        let mut transaction = self.database.begin().await?;
-        let changed = sql.execute(&mut *transaction).await?.rows_affected();
-        transaction.commit().await?;
+        let mut turn = self.database.begin().await?;
+        let changed = sql.execute(turn.connection()?).await?.rows_affected();
+        turn.commit().await?;
         Ok(changed)
     }
 }
@@ -54,11 +54,11 @@ impl Ledger {
 impl Commit<'_> {
     /// Returns how many rows changed.
     pub async fn run(&mut self, sql: Sql<'_>) -> Result<u64> {
-        Ok(sql.execute(&mut *self.transaction).await?.rows_affected())
+        Ok(sql.execute(self.turn.connection()?).await?.rows_affected())
     }
 
     pub async fn all<T: Row>(&mut self, sql: Sql<'_>) -> Result<Vec<T>> {
-        rows(&sql.fetch_all(&mut *self.transaction).await?)
+        rows(&sql.fetch_all(self.turn.connection()?).await?)
     }
 
     pub async fn optional<T: Row>(&mut self, sql: Sql<'_>) -> Result<Option<T>> {
@@ -75,7 +75,7 @@ impl Commit<'_> {
         }
         // Even if the commit fails or its future is dropped: it may have landed, and a needless wake is harmless.
         let _raised = RaiseOnDrop(&self.ledger.signals, self.wakes);
-        Ok(self.transaction.commit().await?)
+        Ok(self.turn.commit().await?)
     }
 }
 

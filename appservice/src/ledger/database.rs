@@ -1,19 +1,25 @@
-//! Everything that differs between SQLite and PostgreSQL.
+//! The one connection to the database, and everything that differs between SQLite and PostgreSQL.
+//!
+//! Commits run one at a time, so a pool would only add round trips. And this SQLite can corrupt its
+//! log when two connections write and checkpoint at once.
 
-use std::{fs::File, path::PathBuf, time::Duration};
+use std::{fs::File, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use percent_encoding::{NON_ALPHANUMERIC, percent_encode};
 use secrecy::{ExposeSecret, SecretString};
 use sotto_common::{files, layout::Layout};
 use sqlx::{
-    Any, AnyConnection, AnyPool, Connection, Executor, Transaction,
-    any::AnyPoolOptions,
+    AnyConnection, Connection, Executor,
     migrate::{MigrateError, Migrator},
+};
+use tokio::{
+    sync::{Mutex, OwnedMutexGuard},
+    time::timeout,
 };
 
 /// Under the 60 seconds that the homeserver waits for an acknowledgement.
-const ACQUIRE_TIMEOUT: Duration = Duration::from_secs(30);
+const TURN_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// `secure_delete` overwrites cleared content. A reader of the file must not hold up the one writer for long.
 const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL; PRAGMA secure_delete = ON; \
@@ -22,8 +28,7 @@ const SQLITE_SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL
 const POSTGRES_SETUP: &str = "SELECT set_config('synchronous_commit', 'on', false) \
     WHERE current_setting('synchronous_commit') = 'off'; SET statement_timeout = '30s'; \
     SET idle_in_transaction_session_timeout = '3s'";
-
-/// The lock is named "sott" in ASCII.
+/// The lock, which is named "sott" in ASCII, makes commits run one at a time across replicas too.
 const POSTGRES_BEGIN: &str = "BEGIN; SELECT pg_advisory_xact_lock(1936684148, 1)";
 
 #[derive(Clone, Debug)]
@@ -36,57 +41,89 @@ impl Location {
     pub fn embedded(layout: &Layout) -> Self {
         Self::Sqlite(layout.app().join("ledger.sqlite"))
     }
+
+    async fn connect(&self) -> sqlx::Result<AnyConnection> {
+        let (mut connection, setup) = match self {
+            Self::Sqlite(path) => {
+                let path = percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC);
+                (AnyConnection::connect(&format!("sqlite:{path}")).await?, SQLITE_SETUP)
+            }
+            Self::Postgres(url) => (AnyConnection::connect(url.expose_secret()).await?, POSTGRES_SETUP),
+        };
+        connection.execute(setup).await.map(|_| connection)
+    }
 }
 
 pub struct Database {
-    pool: AnyPool,
+    location: Location,
+    connection: Arc<Mutex<Option<AnyConnection>>>,
     /// SQLite has one owner, for as long as this is open. PostgreSQL has any number.
     sqlite_lock: Option<File>,
+}
+
+/// Sole use of the connection. A transaction that is still open when this is dropped is rolled back.
+pub struct Turn {
+    connection: Option<OwnedMutexGuard<Option<AnyConnection>>>,
+    is_in_transaction: bool,
+}
+
+impl Turn {
+    pub fn connection(&mut self) -> sqlx::Result<&mut AnyConnection> {
+        self.connection.as_mut().and_then(|slot| slot.as_mut()).ok_or(sqlx::Error::PoolClosed)
+    }
+
+    pub async fn commit(mut self) -> sqlx::Result<()> {
+        self.connection()?.execute("COMMIT").await.map(|_| self.is_in_transaction = false)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        if let Some(mut slot) = self.connection.take().filter(|_| self.is_in_transaction) {
+            // The next turn waits for this. It fails if the transaction or the connection has ended already.
+            tokio::spawn(async move { slot.as_mut()?.execute("ROLLBACK").await.ok() });
+        }
+    }
 }
 
 impl Database {
     pub async fn open(location: &Location) -> Result<Self> {
         sqlx::any::install_default_drivers();
-        let (database, dialect) = match location {
+        let (sqlite_lock, dialect, place) = match location {
             Location::Sqlite(path) => {
-                let sqlite_lock = Some(files::lock(&path.with_extension("lock"), "sotto")?);
+                let lock = files::lock(&path.with_extension("lock"), "sotto")?;
                 files::touch_private(path)?;
-                let url = format!("sqlite:{}", percent_encode(path.as_os_str().as_encoded_bytes(), NON_ALPHANUMERIC));
-                // One connection: this SQLite can corrupt its log when two write and checkpoint at once.
-                let pool = pool(SQLITE_SETUP).max_connections(1).test_before_acquire(false).connect(&url).await;
-                let pool = pool.with_context(|| format!("cannot open the ledger {}", path.display()))?;
-                (Self { pool, sqlite_lock }, sqlx::migrate!("./migrations/sqlite"))
+                (Some(lock), sqlx::migrate!("./migrations/sqlite"), path.display().to_string())
             }
-            Location::Postgres(url) => {
-                let pool = pool(POSTGRES_SETUP).max_connections(2).connect_lazy(url.expose_secret())?;
-                // The pool would keep trying for half a minute, and then not say why.
-                let probe = AnyConnection::connect(url.expose_secret()).await;
-                probe.context("cannot connect to the PostgreSQL server in `database_url`")?.close().await?;
-                (Self { pool, sqlite_lock: None }, sqlx::migrate!("./migrations/postgres"))
-            }
+            Location::Postgres(_) => (None, sqlx::migrate!("./migrations/postgres"), "at `database_url`".into()),
         };
+        let mut connection = location.connect().await.with_context(|| format!("cannot open the ledger {place}"))?;
         let migrations = sqlx::migrate!("./migrations").iter().chain(dialect.iter()).cloned().collect();
-        match Migrator::with_migrations(migrations).run(&database.pool).await {
+        match Migrator::with_migrations(migrations).run(&mut connection).await {
             Err(MigrateError::VersionMissing(version)) => {
-                anyhow::bail!(
-                    "the ledger has schema version {version}, from a newer Sotto; run that version or a later one"
-                )
+                bail!("the ledger has schema version {version}, from a newer Sotto; run that version or a later one")
             }
             migrated => migrated.context("cannot migrate the ledger")?,
         }
-        Ok(database)
-    }
-
-    pub fn pool(&self) -> &AnyPool {
-        &self.pool
+        Ok(Self { location: location.clone(), connection: Arc::new(Mutex::new(Some(connection))), sqlite_lock })
     }
 
     /// Begins a transaction that runs alone.
-    pub async fn begin(&self) -> sqlx::Result<Transaction<'static, Any>> {
-        match self.sqlite_lock {
-            Some(_) => self.pool.begin().await,
-            None => self.pool.begin_with(POSTGRES_BEGIN).await,
+    pub async fn begin(&self) -> sqlx::Result<Turn> {
+        let mut turn = self.turn().await?;
+        turn.is_in_transaction = true;
+        self.run_first(&mut turn, if self.sqlite_lock.is_some() { "BEGIN" } else { POSTGRES_BEGIN })
+            .await
+            .map(|()| turn)
+    }
+
+    /// For one statement that only reads.
+    pub async fn look(&self) -> sqlx::Result<Turn> {
+        let mut turn = self.turn().await?;
+        if self.sqlite_lock.is_none() {
+            self.run_first(&mut turn, "").await?;
         }
+        Ok(turn)
     }
 
     /// Empties SQLite's write-ahead log, which holds cleared content. False if a reader is in the way.
@@ -94,24 +131,37 @@ impl Database {
         if self.sqlite_lock.is_none() {
             return Ok(true);
         }
-        let (busy,): (i64,) = sqlx::query_as("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(&self.pool).await?;
+        let mut turn = self.turn().await?;
+        let busy: i64 = sqlx::query_scalar("PRAGMA wal_checkpoint(TRUNCATE)").fetch_one(turn.connection()?).await?;
         Ok(busy == 0)
     }
 
     pub async fn close(&self) {
-        self.pool.close().await;
+        if let Some(connection) = self.connection.lock().await.take() {
+            // Everything is committed, so a failure here loses nothing.
+            let _ = connection.close().await;
+        }
         self.unlock();
     }
 
     pub(super) fn unlock(&self) {
         self.sqlite_lock.iter().for_each(|lock| drop(lock.unlock()));
     }
-}
 
-fn pool(setup: &'static str) -> AnyPoolOptions {
-    AnyPoolOptions::new()
-        .acquire_timeout(ACQUIRE_TIMEOUT)
-        .idle_timeout(None)
-        .max_lifetime(None)
-        .after_connect(move |connection, _| Box::pin(async move { connection.execute(setup).await.map(drop) }))
+    async fn turn(&self) -> sqlx::Result<Turn> {
+        let slot = timeout(TURN_TIMEOUT, self.connection.clone().lock_owned()).await;
+        Ok(Turn { connection: Some(slot.map_err(|_| sqlx::Error::PoolTimedOut)?), is_in_transaction: false })
+    }
+
+    /// PostgreSQL may have ended the connection since the last turn. Nothing has been done yet, so a new one will do.
+    async fn run_first(&self, turn: &mut Turn, statement: &'static str) -> sqlx::Result<()> {
+        match (turn.connection()?.execute(statement).await, &mut turn.connection) {
+            (Err(_), Some(slot)) if self.sqlite_lock.is_none() => {
+                let connection =
+                    timeout(TURN_TIMEOUT, self.location.connect()).await.map_err(|_| sqlx::Error::PoolTimedOut)??;
+                slot.insert(connection).execute(statement).await.map(drop)
+            }
+            (ran, _) => ran.map(drop),
+        }
+    }
 }

@@ -42,6 +42,22 @@ on_both_databases! {
         assert_eq!(f.jobs().await, ["$1 pending", "$4 room_capacity", "$7 global_capacity"]);
     }
 
+    async fn a_commit_that_is_dropped_at_any_point_lands_whole_or_not_at_all(f) {
+        for n in 0..60 {
+            let events = [f.encrypted(&format!("${n}a"), ASKER), f.encrypted(&format!("${n}b"), ASKER)];
+            let mut push = Box::pin(f.push(&events));
+            for _ in 0..n {
+                if futures_util::poll!(&mut push).is_ready() {
+                    break;
+                }
+                tokio::time::sleep(Duration::from_micros(1)).await;
+            }
+        }
+        let landed = f.envelopes().await.len();
+        assert!(landed % 2 == 0 && (2..120).contains(&landed), "{landed}");
+        assert_eq!(f.column("SELECT matrix_event_id FROM bridge_events").await.len(), landed);
+    }
+
     async fn concurrent_transactions_cannot_overfill_a_room(f) {
         f.limits().room_capacity = 5;
         let events: Vec<_> = (0..20).map(|n| [f.encrypted(&format!("${n}"), ASKER)]).collect();

@@ -136,7 +136,7 @@ async fn a_changed_identity_is_audited_and_accepted() {
 /// Starts `sotto-crypto verify`, whose operator will say `answer`, and takes the person as far as the emoji.
 async fn compare_emoji(w: &World, person: &Person, answer: &str) -> (Child, SasVerification) {
     let mut command = w.sotto.command("sotto-crypto", &["verify", "a", &person.id]);
-    let mut operator = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut operator = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
     writeln!(operator.stdin.take().unwrap(), "{answer}").unwrap();
     let room = until("the invite", async || person.client.invited_rooms().pop()).await.room_id().to_string();
     person.call(Method::POST, &format!("join/{room}"), serde_json::json!({})).await;

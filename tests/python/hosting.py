@@ -1,4 +1,4 @@
-"""Serves an executor through the official A2A SDK, on loopback."""
+"""Serves an executor through the official A2A SDK, on loopback by default."""
 
 import uvicorn
 from a2a import types
@@ -38,5 +38,5 @@ def agent_routes(
     return [*routes, *create_rest_routes(handler, path_prefix=path, enable_v0_3_compat=version == "0.3")[:-1]]
 
 
-def serve(routes: list[BaseRoute], port: int) -> None:
-    uvicorn.run(Starlette(routes=routes), host="127.0.0.1", port=port, log_level="warning")
+def serve(routes: list[BaseRoute], port: int, host: str = "127.0.0.1") -> None:
+    uvicorn.run(Starlette(routes=routes), host=host, port=port, log_level="warning")

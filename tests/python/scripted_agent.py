@@ -20,10 +20,10 @@ It is served at `/`, and at `/VERSION-BINDING` and `/VERSION-BINDING-stream` for
 | /fail-X     | fails its task, with X in the error text                               |
 """
 
+import argparse
 import asyncio
 import itertools
 import re
-import sys
 
 from a2a.helpers import proto_helpers as new
 from a2a.server.agent_execution import AgentExecutor, RequestContext
@@ -35,12 +35,15 @@ from hosting import agent_routes, serve
 
 
 class Scripted(AgentExecutor):
-    def __init__(self) -> None:
+    def __init__(self, log_calls: bool = False) -> None:
+        self.log_calls = log_calls
         self.owed: dict[str, str] = {}
 
     async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
         assert context.message and context.task_id and context.context_id
         prompt = context.get_user_input()
+        if self.log_calls:
+            print("call", *prompt.splitlines(), flush=True)
         task = TaskUpdater(event_queue, context.task_id, context.context_id)
         if context.task_id in self.owed:
             await task.add_artifact([new.new_text_part(f"{self.owed.pop(context.task_id)} {prompt}")])
@@ -110,9 +113,16 @@ class Scripted(AgentExecutor):
 
 
 if __name__ == "__main__":
-    routes = agent_routes(Scripted(), "Scripted")
+    parser = argparse.ArgumentParser()
+    parser.add_argument("port", type=int)
+    parser.add_argument("--host", default="127.0.0.1")
+    parser.add_argument("--log-calls", action="store_true", help="print `call PROMPT` each time the agent runs")
+    options = parser.parse_args()
+    routes = agent_routes(Scripted(options.log_calls), "Scripted")
     bindings = {"rpc": "JSONRPC", "rest": "HTTP+JSON"}
     for version, binding, suffix in itertools.product(("1.0", "0.3"), bindings, ("", "-stream")):
         path = f"/{version}-{binding}{suffix}"
-        routes += agent_routes(Scripted(), "Scripted", path, version, bindings[binding], streaming=bool(suffix))
-    serve(routes, int(sys.argv[1]))
+        routes += agent_routes(
+            Scripted(options.log_calls), "Scripted", path, version, bindings[binding], streaming=bool(suffix)
+        )
+    serve(routes, options.port, options.host)

@@ -10,7 +10,7 @@ use crate::{
     a2a::A2a,
     config::Config,
     homeserver::{self, Homeserver},
-    ledger::{self, Ledger, Rules},
+    ledger::{self, Ledger},
     model::{
         UserId,
         agent::{Agent, Agents},
@@ -37,8 +37,9 @@ pub struct Context {
     pub homeserver_is_up: watch::Sender<bool>,
     /// Every room has been read since the homeserver last came up.
     pub is_caught_up: watch::Sender<bool>,
-    /// Each is marked changed when that happens.
-    pub sidecar_connected: watch::Sender<()>,
+    /// Marked changed when a sidecar comes or goes.
+    pub sidecars_changed: watch::Sender<()>,
+    /// Marked changed by each transaction.
     pub pushed: watch::Sender<()>,
     /// No new work starts once this is cancelled.
     pub draining: CancellationToken,
@@ -46,19 +47,12 @@ pub struct Context {
 
 impl Context {
     pub async fn new(config: Config) -> anyhow::Result<Self> {
-        let agents = watch::Sender::new(config.agents.clone());
-        let rules = Rules {
-            limits: config.limits.clone(),
-            conduct: config.conduct.clone(),
-            namespace: config.shared.namespace.clone(),
-            agents: agents.subscribe(),
-            has_sidecar: config.sidecar.is_some(),
-        };
+        let (agents, rules) = config.rules();
 
         Ok(Self {
             ledger: Ledger::open(&config.ledger, rules).await?,
             homeserver: Homeserver::new(config.shared.transport()?, config.appservice_id.clone()),
-            sidecar: config.sidecar.as_deref().map(Sidecar::new).transpose()?,
+            sidecar: Sidecar::new(&config.sidecars, &config.folder)?,
             a2a: A2a::new(config.request_timeout, config.concurrency / 2)?,
             metrics: Metrics::new(),
             pinning: Default::default(),
@@ -66,7 +60,7 @@ impl Context {
             ready_ghosts: Default::default(),
             homeserver_is_up: Default::default(),
             is_caught_up: Default::default(),
-            sidecar_connected: Default::default(),
+            sidecars_changed: Default::default(),
             pushed: Default::default(),
             draining: Default::default(),
             config,

@@ -2,14 +2,14 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use sotto_common::backoff::Backoff;
+use sotto_common::{backoff::Backoff, fail_point};
 use tokio::{task::JoinSet, time::sleep};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     clock,
     context::{Context, Setback},
-    ledger::{self, Claimed, Leased, Work},
+    ledger::{self, Claimed, Leased, Queue, Work},
     model::Timestamp,
 };
 
@@ -37,6 +37,9 @@ pub async fn run<W, F>(
         let has_room = workers.len() < most && !stop.is_cancelled();
         if has_room && next_due.is_some_and(|due| due <= clock::now()) {
             let claim = async {
+                if W::QUEUE == Queue::Jobs {
+                    fail_point("pre_claim").await;
+                }
                 if in_doubt {
                     ledger.release_abandoned(W::QUEUE, &running.values().copied().collect(), clock::now()).await?;
                 }

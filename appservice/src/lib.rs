@@ -5,6 +5,9 @@
 //! `homeserver`, `sidecar` and `a2a` are the doors to the outside, and `model` is the pure core.
 #![recursion_limit = "256"]
 
+#[macro_use(sql, values)]
+extern crate sotto_common;
+
 mod a2a;
 pub mod cli;
 mod clock;

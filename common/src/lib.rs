@@ -2,10 +2,15 @@
 
 pub mod backoff;
 pub mod body;
+mod fail_point;
 pub mod files;
 pub mod homeserver;
 pub mod layout;
+pub mod link;
 pub mod namespace;
 pub mod process;
 pub mod settings;
+pub mod sql;
 pub mod walls;
+
+pub use fail_point::fail_point;

@@ -1,13 +1,19 @@
 //! How a Sotto process starts, logs and stops.
 
-use std::{io, process::ExitCode};
+use std::{
+    io::{self, Read},
+    process::ExitCode,
+};
 
 use anyhow::Result;
+use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
+use secrecy::zeroize::Zeroizing;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
-/// For the key store, name lookups and standard output. Each thread keeps memory of its own.
+const MAX_SECRET_BYTES: usize = 4_096;
+/// For the disk, name lookups and standard output. Each thread keeps memory of its own.
 const MAX_BLOCKING_THREADS: usize = 8;
 
 /// Runs a command to its end, and reports its failure on standard error.
@@ -37,6 +43,21 @@ pub fn run(command: impl Future<Output = Result<()>>) -> ExitCode {
 pub fn start_logging(level: LevelFilter) {
     let output = fmt::layer().with_writer(io::stderr).with_ansi(false);
     tracing_subscriber::registry().with(output).with(Targets::new().with_target("sotto", level)).init();
+}
+
+/// Reads a secret from standard input, where no list of processes shows it. A terminal does not echo it.
+pub fn read_secret(prompt: &str) -> Result<Zeroizing<String>> {
+    let (input, mut secret) = (io::stdin(), Zeroizing::new(String::with_capacity(MAX_SECRET_BYTES)));
+    let Ok(echoing) = tcgetattr(&input) else {
+        return Ok(input.take(MAX_SECRET_BYTES as u64).read_to_string(&mut secret).map(|_| secret)?);
+    };
+    let mut silent = echoing.clone();
+    silent.local_modes = (silent.local_modes - LocalModes::ECHO) | LocalModes::ECHONL;
+    tcsetattr(&input, OptionalActions::Now, &silent)?;
+    eprint!("{prompt}: ");
+    let read = input.read_line(&mut secret);
+    tcsetattr(&input, OptionalActions::Now, &echoing)?;
+    Ok(read.map(|_| secret)?)
 }
 
 /// Resolves on SIGTERM or SIGINT, or, when `supervised`, once the supervisor closes standard input.

@@ -1,11 +1,14 @@
 //! `sotto-crypto.toml`.
 
-use std::{path::PathBuf, time::Duration};
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use sotto_common::{
     layout::{Layout, SIDECAR_SOCKET},
     settings::{Setting, SettingsFile, SharedSettings},
+    sql::Location,
 };
+
+use crate::store;
 
 /// Which of a person's devices may invoke an agent and read its answers.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +32,10 @@ impl Setting for DeviceTrust {
 
 pub struct Config {
     pub shared: SharedSettings,
+    pub key_store: Location,
     pub socket: PathBuf,
+    /// If set, it takes the place of the socket.
+    pub grpc_listen: Option<SocketAddr>,
     pub idle_sync_interval: Duration,
     pub device_trust: DeviceTrust,
     pub key_backup: bool,
@@ -45,10 +51,15 @@ impl Config {
         );
         SettingsFile::open(&layout.crypto_settings())?.read(|top| {
             let shared = SharedSettings::read(top);
-            let socket = layout.crypto().join(top.or("socket", PathBuf::from(SIDECAR_SOCKET)));
-            let idle_sync_interval = top.or("idle_sync_interval", Duration::from_secs(600));
-            let (device_trust, key_backup) = (top.or("device_trust", DeviceTrust::Auto), top.or("key_backup", true));
-            Some(Self { shared: shared?, socket, idle_sync_interval, device_trust, key_backup })
+            Some(Self {
+                key_store: top.or("key_store_url", store::embedded(&layout.crypto())),
+                socket: layout.crypto().join(top.or("socket", PathBuf::from(SIDECAR_SOCKET))),
+                grpc_listen: top.optional("grpc_listen"),
+                idle_sync_interval: top.or("idle_sync_interval", Duration::from_mins(10)),
+                device_trust: top.or("device_trust", DeviceTrust::Auto),
+                key_backup: top.or("key_backup", true),
+                shared: shared?,
+            })
         })
     }
 }

@@ -1,8 +1,8 @@
 //! The ways in which a ghost's work can fail.
 
 use matrix_sdk_crypto::{CryptoStoreError, OlmError};
-use matrix_sdk_sqlite::OpenStoreError;
-use sotto_common::homeserver;
+
+use sotto_common::{homeserver, sql};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Fault {
@@ -11,6 +11,11 @@ pub enum Fault {
     /// The machine may now disagree with its store, so it is reopened.
     #[error("the key store failed: {0}")]
     Store(String),
+    /// The same, but nothing is damaged, and this or another sidecar can try again.
+    #[error("the key store cannot be used now: {0}")]
+    Interrupted(String),
+    #[error("another sidecar owns the ghost")]
+    Elsewhere,
     /// Going on would need new keys, which is the operator's decision. The text names the remedy.
     #[error("{0}")]
     Stopped(String),
@@ -26,7 +31,7 @@ pub enum Fault {
 impl From<CryptoStoreError> for Fault {
     fn from(error: CryptoStoreError) -> Self {
         match error {
-            CryptoStoreError::Backend(_) | CryptoStoreError::Io(_) => Self::Store(error.to_string()),
+            CryptoStoreError::Io(_) => Self::Interrupted(error.to_string()),
             // The others come from parsers, which may quote a key.
             _ => Self::Store("a record cannot be read or written".into()),
         }
@@ -42,8 +47,8 @@ impl From<OlmError> for Fault {
     }
 }
 
-impl From<OpenStoreError> for Fault {
-    fn from(error: OpenStoreError) -> Self {
-        Self::Store(error.to_string())
+impl From<sql::Error> for Fault {
+    fn from(error: sql::Error) -> Self {
+        Self::Interrupted(error.to_string())
     }
 }

@@ -4,6 +4,9 @@
 //! outside through `homeserver` and `store`.
 #![recursion_limit = "256"]
 
+#[macro_use(sql, values)]
+extern crate sotto_common;
+
 pub mod cli;
 mod config;
 mod fault;

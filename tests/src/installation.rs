@@ -12,7 +12,7 @@ use serde_json::Value;
 use sqlx::{AnyConnection, AssertSqlSafe, Connection, Executor, Row};
 
 use crate::{
-    process::{Process, free_port},
+    process::{Process, free_port, run_to_end},
     synapse::SERVER_NAME,
     until,
 };
@@ -35,12 +35,13 @@ pub struct Installation {
     pub metrics_url: String,
     pub appservice: Process,
     pub sidecar: Process,
-    ledger_url: String,
+    pub ledger_url: String,
+    pub key_store_url: String,
 }
 
 impl Installation {
     /// Runs `sotto init` in `parent`, with `more` arguments.
-    pub fn init(parent: &Path, homeserver: &str, database_url: Option<&str>, more: &[&str]) -> Self {
+    pub fn init(parent: &Path, homeserver: &str, more: &[&str]) -> Self {
         let dir = parent.join("sotto");
         let [listen, metrics] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
         let serve = |name: &str| {
@@ -48,13 +49,17 @@ impl Installation {
             command.args(["serve", "--supervised", "--dir"]).arg(&dir);
             Process::new(command, &parent.join(format!("{name}.log")))
         };
-        let embedded = format!("sqlite:{}", dir.join("app/ledger.sqlite").display());
+        let url = |option: &str, file: &str| match more.iter().position(|argument| *argument == option) {
+            Some(place) => more[place + 1].into(),
+            None => format!("sqlite:{}", dir.join(file).display()),
+        };
         let installation = Self {
             url: format!("http://{listen}"),
             metrics_url: format!("http://{metrics}/metrics"),
             appservice: serve("sotto"),
             sidecar: serve("sotto-crypto"),
-            ledger_url: database_url.map_or(embedded, Into::into),
+            ledger_url: url("--database-url", "app/ledger.sqlite"),
+            key_store_url: url("--key-store-url", "crypto/store/keys.sqlite"),
             dir,
         };
         let mut init = vec!["init", "--homeserver", homeserver];
@@ -62,7 +67,7 @@ impl Installation {
             init.extend(["--server-name", SERVER_NAME]);
         }
         init.extend(["--listen", &listen, "--metrics-listen", &metrics].iter().chain(more));
-        init.extend(database_url.into_iter().flat_map(|url| ["--database-url", url]));
+
         installation.run("sotto", &init);
         installation
     }
@@ -96,17 +101,44 @@ impl Installation {
 
     /// Starts another appservice on this ledger and sidecar, from a folder of its own. Returns it and its address.
     pub async fn replica(&self) -> (Process, String) {
-        let (dir, listen) = (self.dir.with_file_name("replica"), format!("127.0.0.1:{}", free_port()));
-        fs::create_dir_all(dir.join("app")).unwrap();
-        fs::copy(self.dir.join("app/sotto.toml"), dir.join("app/sotto.toml")).unwrap();
+        let (dir, listen) = (self.copy_of("app"), format!("127.0.0.1:{}", free_port()));
         let mut command = program("sotto");
         command.args(["serve", "--supervised", "--dir"]).arg(&dir).envs(self.overrides());
-        command.env("SOTTO_SIDECAR", self.dir.join("run/crypto.sock")).env("SOTTO_LISTEN", &listen);
+        if !self.overrides().any(|(key, _)| key == "SOTTO_SIDECAR") {
+            command.env("SOTTO_SIDECAR", self.dir.join("run/crypto.sock"));
+        }
+        command.env("SOTTO_LISTEN", &listen);
         command.env("SOTTO_METRICS_LISTEN", format!("127.0.0.1:{}", free_port()));
         let mut replica = Process::new(command, &dir.with_extension("log"));
         replica.start();
         replica.serving(&format!("http://{listen}/readyz")).await;
         (replica, format!("http://{listen}"))
+    }
+
+    /// Puts the link on mutual TLS, and returns a second sidecar for the same key store. Nothing is started.
+    pub fn second_sidecar(&mut self) -> Process {
+        self.run("sotto", &["certificates"]);
+        self.run("sotto-crypto", &["keygen"]);
+        let [first, second] = [(); 2].map(|()| format!("127.0.0.1:{}", free_port()));
+        self.set("sidecar", &format!("https://{first}, https://{second}"));
+        self.set("grpc_listen", &first);
+        let (dir, mut command) = (self.copy_of("crypto"), program("sotto-crypto"));
+        command
+            .args(["serve", "--supervised", "--dir"])
+            .arg(&dir)
+            .envs(self.overrides())
+            .env("SOTTO_GRPC_LISTEN", second);
+        Process::new(command, &dir.with_extension("log"))
+    }
+
+    /// A new installation folder that has only the files of one program's folder.
+    fn copy_of(&self, folder: &str) -> PathBuf {
+        let dir = self.dir.with_file_name(format!("second-{folder}"));
+        fs::create_dir_all(dir.join(folder)).unwrap();
+        for file in fs::read_dir(self.dir.join(folder)).unwrap().flatten().filter(|entry| entry.path().is_file()) {
+            fs::copy(file.path(), dir.join(folder).join(file.file_name())).unwrap();
+        }
+        dir
     }
 
     fn overrides(&self) -> impl Iterator<Item = (&OsStr, &OsStr)> {
@@ -150,6 +182,25 @@ impl Installation {
         query(&self.ledger_url, statement).await
     }
 
+    /// The same on the key store.
+    pub async fn key_store(&self, statement: &str) -> Vec<Vec<String>> {
+        query(&self.key_store_url, statement).await
+    }
+
+    /// Stops the sidecar, and destroys all that it has but its settings.
+    pub async fn lose_keys(&mut self) {
+        self.sidecar.kill();
+        if self.key_store_url.starts_with("postgres") {
+            self.key_store("DROP SCHEMA public CASCADE; CREATE SCHEMA public").await;
+        }
+        let (folder, settings) = (self.dir.join("crypto"), self.dir.join("crypto/sotto-crypto.toml"));
+        let kept = fs::read(&settings).unwrap();
+        fs::remove_dir_all(&folder)
+            .and_then(|()| fs::create_dir(&folder))
+            .and_then(|()| fs::write(settings, kept))
+            .unwrap();
+    }
+
     /// Waits until the row for `event` in `table` meets `condition`.
     pub async fn row_reaches(&self, table: &str, event: &str, condition: &str) {
         let find = format!("SELECT matrix_event_id FROM {table} WHERE matrix_event_id = '{event}' AND {condition}");
@@ -157,7 +208,12 @@ impl Installation {
     }
 
     pub fn output(&self, name: &str, arguments: &[&str]) -> Output {
-        self.command(name, arguments).output().unwrap()
+        self.feed(name, arguments, "")
+    }
+
+    /// Runs a command with `input` on its standard input.
+    pub fn feed(&self, name: &str, arguments: &[&str], input: &str) -> Output {
+        run_to_end(&mut self.command(name, arguments), input)
     }
 
     /// A command on this installation, under its overrides.
@@ -170,7 +226,10 @@ impl Installation {
 
 pub async fn query(database_url: &str, statement: &str) -> Vec<Vec<String>> {
     sqlx::any::install_default_drivers();
-    let mut connection = AnyConnection::connect(database_url).await.unwrap();
+    // A second connection that may write would checkpoint the program's log when it closes.
+    let is_look = database_url.starts_with("sqlite") && statement.starts_with("SELECT");
+    let mut connection =
+        AnyConnection::connect(&format!("{database_url}{}", if is_look { "?mode=ro" } else { "" })).await.unwrap();
     let rows = connection.fetch_all(AssertSqlSafe(statement)).await.unwrap();
     connection.close().await.unwrap();
     let text = |row: &sqlx::any::AnyRow, column| row.get::<Option<String>, _>(column).unwrap_or_else(|| "NULL".into());

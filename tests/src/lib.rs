@@ -11,8 +11,10 @@ pub mod python;
 pub mod synapse;
 pub mod world;
 
-use std::time::Duration;
+use std::{collections::HashMap, time::Duration};
 
+use matrix_sdk_crypto::vodozemac::megolm::MegolmMessage;
+use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
 /// Far above what anything takes on an idle machine. No test passes or fails by being fast.
@@ -46,4 +48,19 @@ pub fn http() -> reqwest::Client {
 
 pub async fn answers(url: &str) -> bool {
     http().get(url).send().await.is_ok_and(|response| response.status().is_success())
+}
+
+/// The session and the index of an encrypted event's content.
+pub fn megolm_index(content: &Value) -> (String, u32) {
+    let message = MegolmMessage::from_base64(content["ciphertext"].as_str().unwrap()).unwrap();
+    (content["session_id"].as_str().unwrap().into(), message.message_index())
+}
+
+/// The indexes that stand for more than one ciphertext among these contents.
+pub fn reused_indexes(contents: impl Iterator<Item = Value>) -> Vec<(String, u32)> {
+    let mut used = HashMap::new();
+    let reused = contents.filter(|content| {
+        *used.entry(megolm_index(content)).or_insert(content["ciphertext"].clone()) != content["ciphertext"]
+    });
+    reused.map(|content| megolm_index(&content)).collect()
 }

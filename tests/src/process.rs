@@ -2,16 +2,19 @@
 
 use std::{
     fs::{self, File},
+    io::Write,
     net::TcpListener,
     path::{Path, PathBuf},
-    process::{Child, Command, ExitStatus, Stdio},
+    process::{Child, Command, ExitStatus, Output, Stdio},
     sync::{
         LazyLock,
         atomic::{AtomicU16, Ordering},
+        mpsc,
     },
+    thread,
 };
 
-use crate::{answers, eventually, until};
+use crate::{PATIENCE, answers, eventually, until};
 
 /// From below the range of outgoing connections, so that a port stays free while its server restarts.
 pub fn free_port() -> u16 {
@@ -92,6 +95,19 @@ impl Drop for Process {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+/// Runs a command with `input`, and ends it if it takes too long, as a server that should have refused to start would.
+pub fn run_to_end(command: &mut Command, input: &str) -> Output {
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    // It need not read it.
+    let _ = child.stdin.take().unwrap().write_all(input.as_bytes());
+    let (id, (done, on_done)) = (child.id(), mpsc::channel());
+    thread::spawn(move || done.send(child.wait_with_output().unwrap()));
+    on_done.recv_timeout(2 * PATIENCE).unwrap_or_else(|_| {
+        signal(id, "KILL");
+        panic!("{:?} did not end", command.get_program())
+    })
 }
 
 pub fn signal(process: u32, name: &str) {

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Synapse reads registrations only at start, so each test takes one that was made beforehand.
-const SLOTS: usize = 170;
+const SLOTS: usize = 200;
 
 struct Servers {
     folder: PathBuf,
@@ -116,7 +116,7 @@ impl World {
         Self::stopped_on(wants_postgres(), settings).await
     }
 
-    /// One ghost, running on a PostgreSQL ledger whatever `TEST_LEDGER` says.
+    /// One ghost, running on PostgreSQL whatever `TEST_DATABASE` says.
     pub async fn on_postgres(settings: &[(&str, &str)]) -> Self {
         let mut world = Self::stopped_on(true, settings).await;
         world.add_agent("a", "", &[]);
@@ -124,7 +124,7 @@ impl World {
         world
     }
 
-    async fn stopped_on(postgres: bool, settings: &[(&str, &str)]) -> Self {
+    pub async fn stopped_on(postgres: bool, settings: &[(&str, &str)]) -> Self {
         let mut world = Self::on(&servers().await.synapse_url, postgres).await;
         world.sotto.set("as_token", &world.as_token());
         world.sotto.set("hs_token", &format!("hs-token-{}", world.slot));
@@ -155,8 +155,10 @@ impl World {
 
         let (homeserver, agent) = (Proxy::to(synapse_url).await, Proxy::to(&servers.agent_url).await);
         let more = ["--ghost-prefix", &format!("t{slot}-"), "--url", &format!("http://127.0.0.1:{push_port}")];
-        let database = if postgres { Some(new_database().await) } else { None };
-        let mut sotto = Installation::init(&folder, &homeserver.url, database.as_deref(), &more);
+        let mut more = more.to_vec();
+        let databases = if postgres { Some([new_database().await, new_database().await]) } else { None };
+        more.extend(databases.iter().flat_map(|[ledger, keys]| ["--database-url", ledger, "--key-store-url", keys]));
+        let mut sotto = Installation::init(&folder, &homeserver.url, &more);
         sotto.set("log_level", "trace");
         // As under the Matrix Authentication Service.
         let _no_login = homeserver.inject("/v3/login", Fault::Answer(404, String::new()));
@@ -207,6 +209,13 @@ impl World {
             .unwrap()
     }
 
+    /// Waits until the appservice has probed the homeserver twice more, so that it knows if that is down.
+    pub async fn sees_an_outage(&self) {
+        let probes = || self.homeserver.seen("GET /client/versions").len();
+        let before = probes();
+        crate::eventually("two more probes", async || probes() >= before + 2).await;
+    }
+
     pub fn as_token(&self) -> String {
         format!("as-token-{}", self.slot)
     }
@@ -253,6 +262,11 @@ impl World {
         self.agent.seen(&format!("POST messageId {text}")).iter().map(|call| message(call.json())).collect()
     }
 
+    /// The Megolm indexes at which two different events were sent.
+    pub fn reused_indexes(&self) -> Vec<(String, u32)> {
+        crate::reused_indexes(self.homeserver.seen("PUT /send/m.room.encrypted").iter().map(|seen| seen.json()))
+    }
+
     /// Pushes a transaction as the homeserver would, and returns the status.
     pub async fn push(&self, id: &str, body: impl Into<reqwest::Body>) -> u16 {
         let request = http().put(format!("{}/_matrix/app/v1/transactions/{id}", self.sotto.url));
@@ -282,10 +296,10 @@ impl World {
 }
 
 fn wants_postgres() -> bool {
-    env::var("TEST_LEDGER").is_ok_and(|ledger| ledger == "postgres")
+    env::var("TEST_DATABASE").is_ok_and(|ledger| ledger == "postgres")
 }
 
-async fn new_database() -> String {
+pub async fn new_database() -> String {
     let server =
         env::var("TEST_POSTGRES_URL").expect("TEST_POSTGRES_URL is not set; tests/run starts a server and sets it");
     let name = format!("system_{}", rand::random::<u64>());

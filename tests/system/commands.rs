@@ -15,7 +15,7 @@ use crate::JOBS;
 /// An installation whose homeserver does not exist.
 fn offline() -> (Installation, tempfile::TempDir) {
     let folder = tempfile::tempdir().unwrap();
-    (Installation::init(folder.path(), "http://127.0.0.1:1", None, &[]), folder)
+    (Installation::init(folder.path(), "http://127.0.0.1:1", &[]), folder)
 }
 
 #[test]

@@ -1,11 +1,10 @@
 //! The store and the homeserver stop agreeing.
 
-use std::{collections::HashSet, fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
-use matrix_sdk_crypto::vodozemac::megolm::MegolmMessage;
 use reqwest::Method;
 use serde_json::{Value, json};
-use sotto_tests::{eventually, http, installation::IDENTITY, person::Person, world::World};
+use sotto_tests::{eventually, http, installation::IDENTITY, person::Person, proxy::Fault, world::World};
 
 use crate::recovery::{recover, recovery_key, sees_new_device};
 
@@ -35,12 +34,12 @@ async fn claim_keys(w: &World, person: &Person, count: usize) {
 async fn a_rolled_back_store_reuses_no_index_mends_its_one_time_keys_and_unwedges_its_sessions() {
     let mut w = World::start().await;
     let (owner, room) = w.room().await;
-    let (store, backup) = (w.sotto.dir.join("crypto/store"), w.folder.join("backup"));
+
     // Waited for, so that both sides use the one Olm session that the welcome opens.
     owner.hears(&room, &w.ghost, "Hello").await;
     w.answered(&owner, &room, "first").await;
     w.sotto.kill();
-    copy(&store, &backup);
+    w.sotto.key_store("CREATE TABLE backup AS SELECT * FROM sotto_records").await;
     w.sotto.start().await;
     // Each exchange of keys turns the Olm ratchet, past what the copy can follow.
     claim_keys(&w, &owner, 30).await;
@@ -52,7 +51,7 @@ async fn a_rolled_back_store_reuses_no_index_mends_its_one_time_keys_and_unwedge
     assert_eq!(w.sotto.audit(IDENTITY), [] as [Value; 0], "a plain restart is no drift");
 
     w.sotto.kill();
-    copy(&backup, &store);
+    w.sotto.key_store("DELETE FROM sotto_records; INSERT INTO sotto_records SELECT * FROM backup").await;
     claim_keys(&w, &owner, 30).await;
     w.sotto.start().await;
     owner.room(&room).discard_room_key().await.unwrap();
@@ -65,13 +64,7 @@ async fn a_rolled_back_store_reuses_no_index_mends_its_one_time_keys_and_unwedge
     let newcomer = w.guest("newcomer", &owner, &room).await;
     w.answered(&newcomer, &room, "new").await;
 
-    let sent: Vec<_> = w.homeserver.seen("PUT /send/m.room.encrypted").iter().map(|seen| seen.json()).collect();
-    let index =
-        |event: &Value| MegolmMessage::from_base64(event["ciphertext"].as_str().unwrap()).unwrap().message_index();
-    assert_eq!(
-        sent.iter().map(|event| (event["session_id"].as_str(), index(event))).collect::<HashSet<_>>().len(),
-        sent.len()
-    );
+    assert_eq!(w.reused_indexes(), []);
     assert!(w.homeserver.seen("/keys/upload").len() < 10);
 }
 
@@ -93,7 +86,11 @@ async fn a_deleted_device_stops_that_ghost_alone_until_it_is_recovered() {
     w.sotto.start().await;
     sees_new_device(&w, &owner).await;
     w.answered(&owner, &room, "after").await;
-    assert!(w.sotto.dir.join("crypto/set-aside").read_dir().unwrap().count() == 1, "the old store is kept");
+    assert_eq!(
+        w.sotto.key_store("SELECT ghost_mxid FROM sotto_devices WHERE set_aside <> 0").await,
+        [[w.ghost]],
+        "the old store is kept"
+    );
 }
 
 #[tokio::test]
@@ -125,6 +122,12 @@ async fn a_foreign_device_is_reported_and_gets_no_keys_and_a_replaced_identity_s
 
 #[tokio::test]
 async fn a_homeserver_restored_to_before_a_ghost_was_published_gets_the_same_keys_again() {
+    for is_noticed in [true, false] {
+        restore_the_homeserver(is_noticed).await;
+    }
+}
+
+async fn restore_the_homeserver(is_noticed: bool) {
     let (mut w, mut synapse) = World::with_own_synapse().await;
     let backup = w.folder.join("backup");
     let owner = w.person("owner").await;
@@ -137,12 +140,19 @@ async fn a_homeserver_restored_to_before_a_ghost_was_published_gets_the_same_key
     let (master, device) = (owner.master_key_of(&w.ghost).await, device_of(&w, &owner).await);
 
     drop(owner);
+    let _quick = (!is_noticed).then(|| w.homeserver.inject("/client/versions", Fault::swallow()));
     synapse.process.kill();
     copy(&backup, &synapse.folder);
+    if is_noticed {
+        w.sees_an_outage().await;
+    }
     synapse.restart().await;
-    finds(&w, "homeserver_rolled_back").await;
+    if is_noticed {
+        finds(&w, "homeserver_rolled_back").await;
+    }
     let newcomer = Person::register_strict(&w.synapse_url, "newcomer").await;
     let room = newcomer.room_with(std::slice::from_ref(&w.ghost), true).await;
     w.answered(&newcomer, &room, "after").await;
     assert_eq!((newcomer.master_key_of(&w.ghost).await, device_of(&w, &newcomer).await), (master, device));
+    finds(&w, "homeserver_rolled_back").await;
 }

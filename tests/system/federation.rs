@@ -20,7 +20,7 @@ async fn an_allowed_person_on_another_homeserver_is_answered_and_neither_server_
     let (folder, [client_port, home_port, away_port]) = (folder.as_path(), [(); 3].map(|()| free_port()));
     let (home_name, away_name) = (Federation::name(home_port), Federation::name(away_port));
     let mut sotto =
-        Installation::init(folder, &format!("http://127.0.0.1:{client_port}"), None, &["--server-name", &home_name]);
+        Installation::init(folder, &format!("http://127.0.0.1:{client_port}"), &["--server-name", &home_name]);
     let (registration, away_folder) = ([sotto.dir.join("registration.yaml")], folder.join("away"));
     let (home, mut away, (_agent, agent_url)) = tokio::join!(
         Synapse::start_with(

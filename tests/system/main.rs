@@ -36,11 +36,13 @@ mod files;
 mod intake;
 mod long_tasks;
 mod missing_keys;
+mod moving;
 mod recovery;
 mod replicas;
 mod replies;
 mod rooms;
 mod sealing;
+mod sidecars;
 mod trust;
 
 const ENVELOPES: &str = "bridge_encrypted_intake";

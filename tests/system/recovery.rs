@@ -1,10 +1,6 @@
 //! The key store is lost, and comes back.
 
-use std::{
-    fs,
-    io::Write,
-    process::{Output, Stdio},
-};
+use std::process::Output;
 
 use matrix_sdk::ruma::UserId;
 use reqwest::Method;
@@ -26,10 +22,7 @@ use crate::{
 /// Stops the sidecar and runs `sotto-crypto recover`.
 pub fn recover(w: &mut World, key: &str) -> Output {
     w.sotto.sidecar.kill();
-    let mut command = w.sotto.command("sotto-crypto", &["recover"]);
-    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    child.stdin.take().unwrap().write_all(key.as_bytes()).unwrap();
-    child.wait_with_output().unwrap()
+    w.sotto.feed("sotto-crypto", &["recover"], key)
 }
 
 pub fn recovery_key(w: &World) -> String {
@@ -39,16 +32,6 @@ pub fn recovery_key(w: &World) -> String {
 /// Waits until the person's client has seen the ghost's devices as they are now.
 pub async fn sees_new_device(w: &World, person: &Person) {
     person.client.encryption().request_user_identity(&UserId::parse(&w.ghost).unwrap()).await.unwrap();
-}
-
-fn lose_everything(w: &mut World) {
-    w.sotto.sidecar.kill();
-    let (folder, settings) = (w.sotto.dir.join("crypto"), w.sotto.dir.join("crypto/sotto-crypto.toml"));
-    let kept = fs::read(&settings).unwrap();
-    fs::remove_dir_all(&folder)
-        .and_then(|()| fs::create_dir(&folder))
-        .and_then(|()| fs::write(settings, kept))
-        .unwrap();
 }
 
 #[tokio::test]
@@ -69,7 +52,7 @@ async fn a_full_loss_is_refused_then_recovered_under_the_same_identity_and_a_pen
     let (key, master, devices) =
         (recovery_key(&w), strict.master_key_of(&w.ghost).await, strict.devices_of(&w.ghost).await);
 
-    lose_everything(&mut w);
+    w.sotto.lose_keys().await;
     drop(busy);
     w.sotto.row_reaches(JOBS, &pending, "state = 'reply_pending'").await;
     assert!(w.sotto.refused("sotto-crypto", &["serve"]).contains("run `sotto-crypto recover`"));
@@ -104,7 +87,7 @@ async fn reset_is_the_last_resort_and_only_it_replaces_an_identity() {
     let mut w = World::start().await;
     let (owner, room) = w.room().await;
     let master = owner.master_key_of(&w.ghost).await;
-    lose_everything(&mut w);
+    w.sotto.lose_keys().await;
     // With the list of ghosts out of reach at start, the ghost itself finds out.
     let unlisted = w.homeserver.inject("sotto.ghosts", Fault::outage());
     w.sotto.sidecar.start();
@@ -132,7 +115,7 @@ async fn the_sidecar_warns_until_the_recovery_key_is_fetched_and_key_backup_can_
     pause(3).await;
     assert_eq!(w.sotto.sidecar.log().matches("has not been fetched").count(), 1);
     assert!(w.homeserver.seen("/room_keys/").is_empty());
-    lose_everything(&mut w);
+    w.sotto.lose_keys().await;
     assert!(recover(&mut w, &key).status.success());
 }
 

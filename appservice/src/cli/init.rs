@@ -10,14 +10,15 @@ use sotto_common::{
     layout::SIDECAR_SOCKET,
     namespace::DEFAULT_GHOST_PREFIX,
     settings::{Name, ServerName, Setting},
+    sql::Location,
 };
 use toml_edit::Value;
 use url::Url;
 
 use super::{Dir, setting};
 use crate::{
-    config::{DEFAULT_LISTEN, DEFAULT_METRICS_LISTEN, DatabaseUrl},
-    ledger::{Ledger, Location},
+    config::{DEFAULT_LISTEN, DEFAULT_METRICS_LISTEN},
+    ledger::{self, Ledger},
 };
 
 #[derive(Args)]
@@ -42,6 +43,9 @@ pub struct Init {
     /// Keep the ledger in this PostgreSQL database instead of SQLite
     #[arg(long, value_name = "URL")]
     database_url: Option<String>,
+    /// Keep the keys in this PostgreSQL database, under another role, instead of SQLite
+    #[arg(long, value_name = "URL")]
+    key_store_url: Option<String>,
     /// How every ghost's user ID starts. Each installation on one homeserver needs its own
     #[arg(long, value_name = "PREFIX", default_value = DEFAULT_GHOST_PREFIX, value_parser = setting::<Name>)]
     ghost_prefix: Name,
@@ -51,11 +55,9 @@ impl Init {
     pub async fn run(self) -> Result<()> {
         let layout = self.dir.layout();
         // Checked here, because the argument parser would repeat the password in its error.
-        self.database_url
-            .as_deref()
-            .map(DatabaseUrl::parse)
-            .transpose()
-            .map_err(|problem| anyhow!("--database-url: {problem}"))?;
+        for (option, url) in [("--database-url", &self.database_url), ("--key-store-url", &self.key_store_url)] {
+            url.as_deref().map(Location::parse).transpose().map_err(|problem| anyhow!("{option}: {problem}"))?;
+        }
         for path in [layout.registration(), layout.app(), layout.crypto()] {
             ensure!(!path.exists(), "{} already exists, and `init` overwrites nothing", path.display());
         }
@@ -72,7 +74,7 @@ impl Init {
         ]
         .concat();
         let app = [
-            "# Sotto's appservice. SOTTO_<KEY> overrides any top-level key that is not a list.\n",
+            "# Sotto's appservice. SOTTO_<KEY> overrides any top-level key .\n",
             &shared,
             &line("hs_token", &hs_token),
             &line("appservice_id", &id),
@@ -82,7 +84,8 @@ impl Init {
             "# Without this line Sotto serves clear rooms only.\n",
             &line("sidecar", SIDECAR_SOCKET),
         ];
-        let crypto = format!("# Sotto's crypto sidecar. SOTTO_<KEY> overrides any key.\n{shared}");
+        let key_store = self.key_store_url.as_ref().map(|url| line("key_store_url", url)).unwrap_or_default();
+        let crypto = format!("# Sotto's crypto sidecar. SOTTO_<KEY> overrides any key.\n{shared}{key_store}");
 
         fs::create_dir_all(&layout.0)?;
         files::create_private_dir(&layout.app())?;
@@ -91,7 +94,7 @@ impl Init {
         files::write_private(&layout.crypto_settings(), crypto.as_bytes())?;
         files::write_private(&layout.registration(), self.registration(&id, &as_token, &hs_token).as_bytes())?;
         if self.database_url.is_none() {
-            Ledger::create(&Location::embedded(&layout)).await?;
+            Ledger::create(&ledger::embedded(&layout)).await?;
         }
         self.print_next_steps(&fs::canonicalize(layout.registration())?);
         Ok(())

@@ -1,7 +1,9 @@
 //! The command line.
 
 mod agent;
+mod certificates;
 mod init;
+mod ledger;
 mod up;
 
 use std::path::PathBuf;
@@ -10,7 +12,7 @@ use anyhow::Result;
 use clap::{Args, Parser};
 use sotto_common::{layout::Layout, settings::Setting};
 
-use crate::{clock, config::Config, context::Context, service};
+use crate::service;
 
 /// Lets people in encrypted Matrix rooms @mention A2A agents.
 #[derive(Parser)]
@@ -37,8 +39,28 @@ enum Action {
         #[arg(long, hide = true)]
         supervised: bool,
     },
-    /// Run this after restoring the ledger from a backup and before starting, so that nothing runs twice
+    /// Write a consistent copy of the SQLite ledger. The appservice may be running
+    Backup {
+        /// The new file
+        file: PathBuf,
+        #[command(flatten)]
+        dir: Dir,
+    },
+    /// Put a backup in place of the SQLite ledger, so that nothing runs twice. The appservice must be stopped
+    Restore {
+        /// What `backup` wrote
+        file: PathBuf,
+        #[command(flatten)]
+        dir: Dir,
+    },
+    /// Run this after restoring the ledger in any other way and before starting, so that nothing runs twice
     Restored(Dir),
+    /// Make, or replace, the certificates for mutual TLS between appservices and sidecars
+    Certificates(Dir),
+    /// Move a stopped installation's ledger from SQLite to PostgreSQL. It reads the URL from standard input
+    MoveToPostgres(Dir),
+    /// Succeed if the appservice of this folder runs and can commit
+    Health(Dir),
 }
 
 #[derive(Args)]
@@ -62,18 +84,14 @@ impl Command {
             Action::Agent(action) => action.run().await,
             Action::Up(dir) => up::run(&dir.layout()).await,
             Action::Serve { dir, supervised } => service::serve(dir.layout(), supervised).await,
-            Action::Restored(dir) => restored(&dir.layout()).await,
+            Action::Backup { file, dir } => ledger::back_up(&dir.layout(), &file).await,
+            Action::Restore { file, dir } => ledger::restore(&dir.layout(), &file).await,
+            Action::Restored(dir) => ledger::restored(&dir.layout()).await,
+            Action::Certificates(dir) => certificates::run(&dir.layout()),
+            Action::MoveToPostgres(dir) => ledger::move_to_postgres(&dir.layout()).await,
+            Action::Health(dir) => service::admin::health(&dir.layout()).await,
         }
     }
-}
-
-async fn restored(layout: &Layout) -> Result<()> {
-    let ledger = Context::new(Config::load(layout)?).await?.ledger;
-    anyhow::ensure!(ledger.is_alone(), "another sotto is using this ledger; stop every replica first");
-    let uncertain = ledger.set_restore_floor(clock::now()).await?;
-    ledger.close().await;
-    println!("Nothing sent before now will start. Jobs that may have run since the backup: {uncertain}.");
-    Ok(())
 }
 
 /// An argument is checked exactly as the setting that it becomes.

@@ -30,7 +30,7 @@ pub async fn run(layout: &Layout) -> Result<()> {
         supervise(&sotto, layout, &stop_appservice).await
     };
     let sidecar = async {
-        if config.sidecar.is_none() {
+        if config.sidecars.is_empty() {
             return Ok(());
         }
         let _then = stop_appservice.drop_guard_ref();

@@ -11,20 +11,23 @@ use std::{
 };
 
 use anyhow::Result;
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 use sotto_common::{
     layout::Layout,
-    settings::{Section, Setting, SettingsFile, SharedSettings},
+    settings::{Section, SettingsFile, SharedSettings},
+    sql::Location,
 };
-use url::Url;
+
+use tokio::sync::watch;
 
 use crate::{
-    ledger::Location,
+    ledger::{self, Rules},
     model::{
         agent::Agents,
         file::{FilePolicy, LARGEST_FILE_CAP},
         limits::{Conduct, Limits, Rate},
     },
+    sidecar::Address,
 };
 
 pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 29330));
@@ -37,7 +40,10 @@ pub struct Config {
     pub listen: SocketAddr,
     pub metrics_listen: SocketAddr,
     pub ledger: Location,
-    pub sidecar: Option<PathBuf>,
+    /// None, one on a Unix socket, or any number over mutual TLS.
+    pub sidecars: Vec<Address>,
+    /// What paths are relative to.
+    pub folder: PathBuf,
     pub limits: Limits,
     pub conduct: Conduct,
     pub files: FilePolicy,
@@ -55,6 +61,13 @@ impl Config {
         Self::read(layout, SettingsFile::open(&layout.app_settings())?)
     }
 
+    /// The ledger's rules, and the way to change their agents.
+    pub fn rules(&self) -> (watch::Sender<Arc<Agents>>, Rules) {
+        let (reload, agents) = watch::channel(self.agents.clone());
+        let (limits, conduct, namespace) = (self.limits.clone(), self.conduct.clone(), self.shared.namespace.clone());
+        (reload, Rules { limits, conduct, namespace, agents, has_sidecar: !self.sidecars.is_empty() })
+    }
+
     fn read(layout: &Layout, file: SettingsFile) -> Result<Self> {
         file.read(|top| {
             let (shared, hs_token) = (SharedSettings::read(top), top.required("hs_token"));
@@ -64,11 +77,9 @@ impl Config {
                 appservice_id: top.or("appservice_id", "sotto".into()),
                 listen: top.or("listen", DEFAULT_LISTEN),
                 metrics_listen: top.or("metrics_listen", DEFAULT_METRICS_LISTEN),
-                ledger: match top.optional("database_url") {
-                    Some(DatabaseUrl(url)) => Location::Postgres(url),
-                    None => Location::embedded(layout),
-                },
-                sidecar: top.optional::<PathBuf>("sidecar").map(|socket| layout.app().join(socket)),
+                ledger: top.or("database_url", ledger::embedded(layout)),
+                sidecars: top.list("sidecar").unwrap_or_default(),
+                folder: layout.app(),
                 limits: read_limits(top),
                 conduct: read_conduct(top),
                 files: read_file_policy(top),
@@ -126,17 +137,4 @@ fn read_file_policy(top: &mut Section) -> FilePolicy {
         top.reject("max_file_bytes", &format!("it can be at most {LARGEST_FILE_CAP}"));
     }
     FilePolicy { max_bytes, types: top.list("file_types").unwrap_or(default.types) }
-}
-
-#[derive(Clone)]
-pub struct DatabaseUrl(pub SecretString);
-
-impl Setting for DatabaseUrl {
-    fn parse(text: &str) -> Result<Self, String> {
-        let url = SecretString::from(text);
-        match Url::parse(url.expose_secret()) {
-            Ok(parsed) if matches!(parsed.scheme(), "postgres" | "postgresql") => Ok(Self(url)),
-            _ => Err("expected a URL like postgres://user:password@host/database; leave it out to use SQLite".into()),
-        }
-    }
 }

@@ -1,8 +1,8 @@
-//! Listens to the sidecar for keys that land.
+//! Listens to each sidecar for keys that land.
 
 use std::{future::pending, pin::pin};
 
-use futures_util::StreamExt;
+use futures_util::{StreamExt, future::join_all};
 use sotto_common::backoff::Backoff;
 use tokio::{sync::mpsc::Sender, time::sleep};
 
@@ -10,7 +10,7 @@ use super::Woken;
 use crate::{
     context::{Context, Setback},
     model::RoomId,
-    sidecar::Sidecar,
+    sidecar::Link,
 };
 
 const RECONNECT: Backoff = Backoff::millis(20, 250);
@@ -29,12 +29,16 @@ pub async fn watch(context: &Context, tell: Sender<News>) {
         }
         return pending().await;
     };
+    join_all(sidecar.links().iter().map(|link| keep_listening(context, link, &tell))).await;
+}
+
+async fn keep_listening(context: &Context, link: &Link, tell: &Sender<News>) {
     let mut failures = 0u32;
     loop {
-        match listen(context, sidecar, &tell).await {
+        match listen(context, link, tell).await {
             Ok(()) => failures = 0,
             Err(setback) if failures == 5 => {
-                tracing::warn!("encrypted rooms wait until `sotto-crypto serve` answers: {setback}")
+                tracing::warn!(sidecar = %link.address, "encrypted rooms need `sotto-crypto serve`: {setback}")
             }
             Err(_) => {}
         }
@@ -43,16 +47,20 @@ pub async fn watch(context: &Context, tell: Sender<News>) {
     }
 }
 
-async fn listen(context: &Context, sidecar: &Sidecar, tell: &Sender<News>) -> Result<(), Setback> {
-    let mut landed = pin!(sidecar.watch_keys().await?);
-    tracing::info!("connected to the sidecar");
-    context.sidecar_connected.send_replace(());
-    // Keys may have landed unheard, and a new sidecar does not know which ones are awaited.
-    wake_everything(context, tell).await?;
+async fn listen(context: &Context, link: &Link, tell: &Sender<News>) -> Result<(), Setback> {
+    // Keys may have landed unheard, and a ghost's next owner does not know which ones are awaited.
+    let changed = |is_up| {
+        link.set_up(is_up);
+        context.sidecars_changed.send_replace(());
+        wake_everything(context, tell)
+    };
+    let mut landed = pin!(link.watch_keys().await.inspect_err(|_| link.set_up(false))?);
+    tracing::info!(sidecar = %link.address, "connected to the sidecar");
+    changed(true).await?;
     while let Some((room, session)) = landed.next().await {
         let _ = tell.send(News { room, woken: Woken::Sessions([session].into()) }).await;
     }
-    Ok(())
+    changed(false).await
 }
 
 async fn wake_everything(context: &Context, tell: &Sender<News>) -> Result<(), Setback> {

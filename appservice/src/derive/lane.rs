@@ -2,6 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
+use sotto_common::fail_point;
+
 use super::Woken;
 use crate::{
     clock,
@@ -98,6 +100,9 @@ impl Lane {
             }
             // Small talk shares a commit. A request waits for nothing, and may change how the next is read.
             let is_request = attempt.opened.as_ref().is_some_and(|opened| opened.request.is_some());
+            if is_request {
+                fail_point("decrypted_pre_derivation").await;
+            }
             attempts.push(attempt);
             if is_request && Some(place) >= last_cancel {
                 ledger.derive(&std::mem::take(&mut attempts), clock::now()).await?;

@@ -15,6 +15,7 @@ use secrecy::ExposeSecret;
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 use sha2::{Digest, Sha256};
+use sotto_common::fail_point;
 use subtle::ConstantTimeEq;
 
 use crate::{
@@ -96,6 +97,7 @@ async fn transaction(
     let record = tokio::spawn(async move {
         let recorded = context.ledger.record_transaction(&transaction, clock::now()).await;
         recorded.inspect_err(|error| tracing::error!("a transaction was not acknowledged: {error}")).ok()?;
+        fail_point("ledger_committed_pre_ack").await;
         if malformed > 0 {
             tracing::warn!(malformed, "skipped malformed events");
         }

@@ -69,11 +69,13 @@ impl Sweeper<'_> {
         let ghosts: Vec<_> = self.context.agents.borrow().keys().cloned().collect();
         for ghost in ghosts {
             self.give_way(pace).await;
-            // A ghost that is not registered yet has no rooms to miss.
-            if let Err(setback) = self.reconcile(&ghost).await
-                && !setback.is_final()
-            {
-                tracing::warn!(%ghost, "cannot list the ghost's rooms: {setback}");
+            match self.reconcile(&ghost).await {
+                // It is not registered yet, or no longer.
+                Err(setback) if setback.is_final() => {
+                    self.context.ready_ghosts.send_modify(|ready| ready.retain(|other| *other != ghost))
+                }
+                Err(setback) => tracing::warn!(%ghost, "cannot list the ghost's rooms: {setback}"),
+                Ok(()) => {}
             }
         }
         let mut rooms = loop {

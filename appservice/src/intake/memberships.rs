@@ -42,6 +42,10 @@ async fn settle_in(context: &Context, review: &Leased<Review>) -> Result<(), Set
         if !context.ready_ghosts.borrow().contains(ghost) {
             return Err(Setback::waiting_for("the ghost's keys to be published"));
         }
+        if let Some(sidecar) = &context.sidecar {
+            // The homeserver may have gone back to a backup unnoticed.
+            sidecar.provision(ghost).await?;
+        }
         let asked_at = clock::now();
         room.join(inviter_mxid.as_ref().unwrap_or(ghost).server()).await?;
         context.ledger.joined(review, asked_at, clock::now()).await?;

@@ -1,5 +1,7 @@
 //! Who may cancel what. The asker may at once; anyone else waits for their power level to be read.
 
+use serde::Deserialize;
+
 use super::{Lease, Leased, Ledger, Origin, Queue, Result, Work, commit::Commit, jobs::JobRow};
 use crate::model::{EventId, RoomId, Timestamp, UserId, envelope::EnvelopeEnd};
 
@@ -7,7 +9,7 @@ use crate::model::{EventId, RoomId, Timestamp, UserId, envelope::EnvelopeEnd};
 const MAX_WAITING_REQUESTS: i64 = 64;
 
 /// A cancel by someone other than the asker.
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, Deserialize)]
 pub struct CancelRequest {
     matrix_event_id: EventId,
     pub room_id: RoomId,

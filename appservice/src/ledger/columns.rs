@@ -1,11 +1,14 @@
-//! How the model's types are stored: all as text.
+//! How the model's types are stored.
 
-use serde::{Serialize, de::DeserializeOwned};
-use sqlx::{Any, Database, Decode, Encode, Type, any::AnyTypeInfo, encode::IsNull, error::BoxDynError};
+use serde::{
+    Deserialize, Deserializer, Serialize,
+    de::{DeserializeOwned, Error},
+};
+use sotto_common::sql::{Parameter, Value};
 
 use super::Standing;
 use crate::model::{
-    EventId, RoomId, UserId,
+    EventId, RoomId, Timestamp, UserId,
     envelope::EnvelopeEnd,
     job::{Arrival, JobEnd},
     outgoing::Kind,
@@ -15,36 +18,38 @@ use crate::model::{
 #[derive(Debug)]
 pub struct Json<T>(pub T);
 
-macro_rules! text_column {
-    ($column:ty $(, $inner:ident)?; $write:expr; $read:expr) => {
-        impl$(<$inner>)? Type<Any> for $column {
-            fn type_info() -> AnyTypeInfo {
-                <String as Type<Any>>::type_info()
-            }
-        }
+impl<T: Serialize> Parameter for Json<T> {
+    const NULL: Value = String::NULL;
 
-        impl$(<$inner: Serialize>)? Encode<'_, Any> for $column {
-            fn encode_by_ref(&self, buffer: &mut <Any as Database>::ArgumentBuffer) -> Result<IsNull, BoxDynError> {
-                let write: fn(&Self) -> Option<String> = $write;
-                Encode::<Any>::encode(write(self).ok_or("the value has no stored form")?, buffer)
-            }
-        }
-
-        impl$(<$inner: DeserializeOwned>)? Decode<'_, Any> for $column {
-            fn decode(value: <Any as Database>::ValueRef<'_>) -> Result<Self, BoxDynError> {
-                let read: fn(&str) -> Option<Self> = $read;
-                // The parser's own error could quote the content.
-                Ok(read(&<String as Decode<Any>>::decode(value)?).ok_or("the stored value is damaged")?)
-            }
-        }
-    };
+    fn value(&self) -> Value {
+        Value::Text(serde_json::to_string(&self.0).ok())
+    }
 }
 
-macro_rules! named_columns {
-    ($($column:ty),*) => {
-        $(text_column!($column; |value| Some(value.to_string()); |text| text.parse().ok());)*
-    };
+impl<'de, T: DeserializeOwned> Deserialize<'de> for Json<T> {
+    fn deserialize<D: Deserializer<'de>>(column: D) -> Result<Self, D::Error> {
+        serde_json::from_str(&String::deserialize(column)?).map(Self).map_err(D::Error::custom)
+    }
 }
 
-named_columns!(EventId, RoomId, UserId, EnvelopeEnd, Arrival, JobEnd, Kind, Standing);
-text_column!(Json<T>, T; |json| serde_json::to_string(&json.0).ok(); |text| serde_json::from_str(text).ok().map(Json));
+impl Parameter for Timestamp {
+    const NULL: Value = i64::NULL;
+
+    fn value(&self) -> Value {
+        self.0.value()
+    }
+}
+
+macro_rules! stored_by_name {
+    ($($column:ty),*) => {$(
+        impl Parameter for $column {
+            const NULL: Value = String::NULL;
+
+            fn value(&self) -> Value {
+                Value::Text(Some(self.to_string()))
+            }
+        }
+    )*};
+}
+
+stored_by_name!(EventId, RoomId, UserId, EnvelopeEnd, Arrival, JobEnd, Kind, Standing);

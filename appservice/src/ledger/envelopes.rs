@@ -54,7 +54,7 @@ impl Ledger {
                 ))
                 .await?;
         }
-        commit.finish().await
+        commit.finish_lazily().await
     }
 
     /// Commits the attempts, in order. One whose envelope has ended meanwhile changes nothing.
@@ -75,7 +75,7 @@ impl Ledger {
                 ))
                 .await?;
         }
-        commit.finish().await
+        commit.finish_lazily().await
     }
 }
 

@@ -1,5 +1,9 @@
 //! The first commit: events are recorded, and only then acknowledged.
 
+use std::collections::HashMap;
+
+use sotto_common::sql::{Sql, Value};
+
 use super::{Ledger, Result, admission::Origin, capacity::Full, commit::Commit};
 use crate::model::{
     EventId, RoomId, Timestamp,
@@ -8,6 +12,12 @@ use crate::model::{
     event::{Body, Ciphertext, Event},
     job::Arrival,
 };
+
+const ENTOMB: &str = "INSERT INTO bridge_events (matrix_event_id, room_id, sender_mxid, fingerprint, thread_root,
+    replies_to, replaces, retained_from) VALUES {rows} ON CONFLICT DO NOTHING RETURNING matrix_event_id, id";
+const ENVELOP: &str = "INSERT INTO bridge_encrypted_intake (matrix_event_id, arrival, room_id, sender_mxid,
+    origin_server_ts, transaction_id, intake_fingerprint, session_hash, state, received_at, next_attempt_at, deadline)
+    VALUES {rows}";
 
 pub struct Transaction {
     pub id: String,
@@ -29,9 +39,7 @@ impl Ledger {
         let record =
             sql!("INSERT INTO bridge_transactions VALUES ($1, $2, $3) ON CONFLICT DO NOTHING", id, body_sha256, now);
         if commit.run(record).await? == 1 {
-            for event in events {
-                commit.take_in(event, Some(id)).await?;
-            }
+            commit.take_in(events, Some(id)).await?;
         }
         commit.finish().await
     }
@@ -49,7 +57,7 @@ impl Ledger {
             if commit.full(room).await?.is_some() && commit.fingerprint_of(&event.id).await?.is_none() {
                 return commit.finish().await.map(|()| CatchUp::Paused);
             }
-            commit.take_in(event, None).await?;
+            commit.take_in(std::slice::from_ref(event), None).await?;
         }
         if let Some(cursor) = cursor {
             commit.run(sql!("UPDATE bridge_rooms SET catch_up_cursor = $2 WHERE room_id = $1", room, cursor)).await?;
@@ -59,26 +67,59 @@ impl Ledger {
 }
 
 impl Commit<'_> {
-    async fn take_in(&mut self, event: &Event, transaction: Option<&String>) -> Result<()> {
-        if matches!(event.body, Body::Other) {
-            return Ok(());
+    /// A run of encrypted events, which is most of any transaction, takes two statements and not two each.
+    async fn take_in(&mut self, events: &[Event], transaction: Option<&String>) -> Result<()> {
+        let is_encrypted = |event: &Event| matches!(event.body, Body::Encrypted(_));
+        for run in events.chunk_by(|one, next| is_encrypted(one) && is_encrypted(next)) {
+            let mut arrivals = self.entomb(run).await?;
+            let (mut envelopes, mut refused) = (Vec::new(), Vec::new());
+            for event in run.iter().filter(|event| !matches!(event.body, Body::Other)) {
+                match (arrivals.remove(&event.id), &event.body) {
+                    (None, _) => self.check_identity(event, transaction).await?,
+                    (Some(arrival), Body::Encrypted(ciphertext)) if !self.rules.namespace.contains(&event.sender) => {
+                        let refusal = self.take_slot(event, ciphertext.as_ref()).await?;
+                        refused.extend(refusal.map(|end| (event, end)));
+                        envelopes.push(self.envelope(event, ciphertext.as_ref(), arrival, transaction));
+                    }
+                    (Some(_), _) => self.act_on(event).await?,
+                }
+            }
+            for insert in Sql::batches(ENVELOP, envelopes) {
+                self.run(insert).await?;
+            }
+            for (event, end) in refused {
+                // It has taken no slot, and ending it frees one.
+                self.usage.change(&event.room, 1);
+                self.end_envelope(&event.room, &event.id, end).await?;
+            }
         }
-        let tombstone = sql!(
-            "INSERT INTO bridge_events (matrix_event_id, room_id, sender_mxid, fingerprint, thread_root, replies_to, replaces,
-                 retained_from) VALUES ($1, $2, $3, $4, $5, $6, $7, $8) ON CONFLICT DO NOTHING RETURNING id",
-            &event.id,
-            &event.room,
-            &event.sender,
-            &event.fingerprint,
-            &event.relation.thread,
-&event.relation.replies_to,
-&event.relation.replaces,
+        Ok(())
+    }
+
+    /// Gives each event a tombstone, and returns the place in the order of arrival of those that are new.
+    async fn entomb(&mut self, events: &[Event]) -> Result<HashMap<EventId, i64>> {
+        let tombstone = |Event { id, room, sender, fingerprint, relation, sent_at, .. }: &Event| {
             // An event dated in the future could otherwise outlive its tombstone and run again.
-            self.now.max(event.sent_at),
-        );
-        let Some((arrival,)) = self.optional(tombstone).await? else {
-            return self.check_identity(event, transaction).await;
+            values![
+                id,
+                room,
+                sender,
+                fingerprint,
+                relation.thread,
+                relation.replies_to,
+                relation.replaces,
+                self.now.max(*sent_at)
+            ]
         };
+        let tombstones = events.iter().filter(|event| !matches!(event.body, Body::Other)).map(tombstone).collect();
+        let mut arrivals = HashMap::new();
+        for insert in Sql::batches(ENTOMB, tombstones) {
+            arrivals.extend(self.all::<(EventId, i64)>(insert).await?);
+        }
+        Ok(arrivals)
+    }
+
+    async fn act_on(&mut self, event: &Event) -> Result<()> {
         let is_own = self.rules.namespace.contains(&event.sender);
         match &event.body {
             Body::Message(_) | Body::Cancel(_) if !is_own => {
@@ -92,9 +133,7 @@ impl Commit<'_> {
                 };
                 self.admit(&origin, &event.body, None).await
             }
-            Body::Encrypted(ciphertext) if !is_own => {
-                self.envelop(event, ciphertext.as_ref(), arrival, transaction).await
-            }
+
             Body::Upgrade(successor) => self.follow_upgrade(event, successor).await,
             Body::Membership { user, membership } => self.change_membership(event, user, *membership).await,
             Body::EncryptionSettings => {
@@ -125,13 +164,8 @@ impl Commit<'_> {
         .await
     }
 
-    async fn envelop(
-        &mut self,
-        event: &Event,
-        ciphertext: Option<&Ciphertext>,
-        arrival: i64,
-        transaction: Option<&String>,
-    ) -> Result<()> {
+    /// Returns why the event gets none, if it does not.
+    async fn take_slot(&mut self, event: &Event, ciphertext: Option<&Ciphertext>) -> Result<Option<EnvelopeEnd>> {
         let limits = &self.rules.limits;
         let refusal = if !self.rules.has_sidecar {
             Some(EnvelopeEnd::NoSidecar)
@@ -145,29 +179,37 @@ impl Commit<'_> {
                 Full::Global => EnvelopeEnd::GlobalCapacity,
             })
         };
-        self.run(sql!(
-            "INSERT INTO bridge_encrypted_intake (matrix_event_id, arrival, room_id, sender_mxid, origin_server_ts,
-                 transaction_id, intake_fingerprint, session_hash, state, received_at, next_attempt_at, deadline)
-             VALUES ($1, $2, $3, $4, $5, $6, $7, $8, 'awaiting_key', $9, $9, $10)",
-            &event.id,
-            arrival,
-            &event.room,
-            &event.sender,
-            event.sent_at,
-            transaction,
-            &event.fingerprint,
-            ciphertext.map_or("", |ciphertext| &ciphertext.session_hash),
-            self.now,
-            self.now + limits.key_wait,
-        ))
-        .await?;
-        self.usage.change(&event.room, 1);
-        if let Some(end) = refusal {
-            self.end_envelope(&event.room, &event.id, end).await?;
-        } else if let Some(ciphertext) = ciphertext {
+        if let (None, Some(ciphertext)) = (refusal, ciphertext) {
+            self.usage.change(&event.room, 1);
             self.ledger.ciphertexts.hold(&event.id, &ciphertext.json);
             self.wakes.rooms.insert(event.room.clone());
         }
-        Ok(())
+        Ok(refusal)
+    }
+
+    fn envelope(
+        &self,
+        event: &Event,
+        ciphertext: Option<&Ciphertext>,
+        arrival: i64,
+        transaction: Option<&String>,
+    ) -> Vec<Value> {
+        let Event { id, room, sender, sent_at, fingerprint, .. } = event;
+        let (session, deadline) =
+            (ciphertext.map_or("", |ciphertext| &ciphertext.session_hash), self.now + self.rules.limits.key_wait);
+        values![
+            id,
+            arrival,
+            room,
+            sender,
+            sent_at,
+            transaction,
+            fingerprint,
+            session,
+            "awaiting_key",
+            self.now,
+            self.now,
+            deadline
+        ]
     }
 }

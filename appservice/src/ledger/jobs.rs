@@ -1,11 +1,9 @@
 //! A job's transitions. Each names the state that it leaves, and fails whole if the job is in another.
 
-use super::{
-    Error, Lease, Leased, Ledger, Queue, Result, Work,
-    columns::Json,
-    commit::{Commit, Sql},
-    outbox::Draft,
-};
+use serde::Deserialize;
+use sotto_common::sql::{self, Sql};
+
+use super::{Error, Lease, Leased, Ledger, Queue, Result, Work, columns::Json, commit::Commit, outbox::Draft};
 use crate::model::{
     EventId, Timestamp,
     audit::Record,
@@ -14,10 +12,10 @@ use crate::model::{
     outgoing::{Body, Content, Kind},
 };
 
-#[derive(sqlx::FromRow)]
+#[derive(Deserialize)]
 pub struct JobRow {
     pub id: i64,
-    #[sqlx(flatten)]
+    #[serde(flatten)]
     pub mention: Mention,
     pub state: String,
     pub turn: i64,
@@ -53,7 +51,7 @@ impl JobRow {
             ("awaiting_input", Some(task)) => JobState::AwaitingInput(task),
             _ => JobState::Prepared,
         };
-        let prompt = self.prompt.and_then(|json| json.0).ok_or(sqlx::Error::RowNotFound)?;
+        let prompt = self.prompt.and_then(|json| json.0).ok_or(sql::Error::Damaged)?;
         let (mention, target_fingerprint, turn_began_at) = (self.mention, self.target_fingerprint, self.turn_began_at);
         Ok(Job { mention, target_fingerprint, prompt, state, turn_began_at })
     }
@@ -164,7 +162,7 @@ impl Ledger {
             commit.keep_context(&job.work, ids).await?;
         }
         commit.conclude(job.lease.id, outcome, ids).await?;
-        commit.finish().await
+        commit.finish_lazily().await
     }
 
     /// After a restore: nothing sent before `now` starts, and a job that might have run since the backup is ambiguous.
@@ -190,7 +188,7 @@ impl Commit<'_> {
         self.one(sql!("SELECT * FROM bridge_delegations WHERE id = $1", id)).await
     }
 
-    pub async fn transition(&mut self, update: Sql<'_>) -> Result<JobRow> {
+    pub async fn transition(&mut self, update: Sql) -> Result<JobRow> {
         self.optional(update).await?.ok_or(Error::Fenced)
     }
 

@@ -3,11 +3,11 @@
 use std::{collections::HashSet, sync::atomic::Ordering, time::Duration};
 
 use serde::{Deserialize, Serialize};
-use sqlx::AssertSqlSafe;
 
 use super::{Error, Ledger, Result, commit::Commit};
 use crate::model::Timestamp;
 
+const AFTER_A_LOCKED_ROW: Duration = Duration::from_millis(10);
 const LONGEST_WAIT_WITH_A_CONTROL: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,25 +72,37 @@ impl Ledger {
     /// Leases up to `most` due rows, oldest first.
     pub async fn claim<W: Work>(&self, most: usize, now: Timestamp) -> Result<Claimed<W>> {
         let (table, is_next) = (W::QUEUE.table(), W::QUEUE.is_next());
-        let mut commit = self.begin(now).await?;
+        let mut commit = self.commit_in(self.database.begin().await?, now);
         let waiting = format!(
-            "SELECT id, due_at, failures FROM {table} q
-             WHERE due_at IS NOT NULL AND lease_owner IS NULL AND {is_next} ORDER BY due_at, id LIMIT $1"
+            "SELECT id, due_at FROM {table} q
+            WHERE due_at IS NOT NULL AND lease_owner IS NULL AND {is_next} ORDER BY due_at, id LIMIT $1"
         );
-        let waiting: Vec<(i64, Timestamp, i64)> = commit.all(sql!(AssertSqlSafe(waiting), most as i64 + 1)).await?;
+        let waiting: Vec<(i64, Timestamp)> = commit.all(sql!(waiting, most as i64 + 1)).await?;
+        let lock = if self.database.is_shared() { "FOR UPDATE SKIP LOCKED" } else { "" };
         let mut claimed = Claimed { leased: Vec::new(), next_due: None };
-        for (id, due_at, failures) in waiting {
+        for (id, due_at) in waiting {
             if due_at > now || claimed.leased.len() == most {
-                claimed.next_due = Some(due_at);
+                claimed.next_due = claimed.next_due.into_iter().chain([due_at]).min();
                 break;
             }
             let generation = self.generations.fetch_add(1, Ordering::Relaxed);
-            let take = format!("UPDATE {table} SET lease_owner = $1, lease_generation = $2 WHERE id = $3");
-            commit.run(sql!(AssertSqlSafe(take), self.owner, generation, id)).await?;
-            let lease = Lease { queue: W::QUEUE, id, generation, failures: failures as u32 };
+            let take = format!(
+                "UPDATE {table} SET lease_owner = $1, lease_generation = $2
+                WHERE id = (SELECT id FROM {table} WHERE id = $3 AND lease_owner IS NULL AND due_at <= $4 {lock})
+                RETURNING failures"
+            );
+            let Some((failures,)) = commit.optional(sql!(take, self.database.process, generation, id, now)).await?
+            else {
+                // Another replica is at the row, and may leave it waiting.
+                claimed.next_due = Some(now + AFTER_A_LOCKED_ROW);
+                continue;
+            };
+            let lease = Lease { queue: W::QUEUE, id, generation, failures };
             claimed.leased.push(Leased { work: W::load(&mut commit, lease).await?, lease });
         }
-        commit.finish().await.map(|()| claimed)
+        // A message is sent on the strength of its claim. Every other worker commits again before it acts.
+        let is_final_word = W::QUEUE == Queue::Outbox && !claimed.leased.is_empty();
+        if is_final_word { commit.finish().await } else { commit.finish_lazily().await }.map(|()| claimed)
     }
 
     /// Gives a row back after a failed attempt, to be claimed again at `until`.
@@ -108,11 +120,9 @@ impl Ledger {
         let mut commit = self.begin(now).await?;
         let table = queue.table();
         let held = format!("SELECT id FROM {table} WHERE due_at IS NOT NULL AND lease_owner = $1");
-        for (id,) in commit.all::<(i64,)>(sql!(AssertSqlSafe(held), self.owner)).await? {
+        for (id,) in commit.all::<(i64,)>(sql!(held, self.database.process)).await? {
             if !running.contains(&id) {
-                commit
-                    .run(sql!(AssertSqlSafe(format!("UPDATE {table} SET lease_owner = NULL WHERE id = $1")), id))
-                    .await?;
+                commit.run(sql!(format!("UPDATE {table} SET lease_owner = NULL WHERE id = $1"), id)).await?;
             }
         }
         commit.finish().await
@@ -123,7 +133,7 @@ impl Ledger {
         let mut commit = self.begin(now).await?;
         for queue in Queue::ALL {
             let hurry = format!("UPDATE {} SET due_at = $1 WHERE due_at > $1 AND failures > 0", queue.table());
-            commit.run(sql!(AssertSqlSafe(hurry), now)).await?;
+            commit.run(sql!(hurry, now)).await?;
             commit.wakes.queue(queue);
         }
         commit.finish().await
@@ -135,7 +145,7 @@ impl Commit<'_> {
     pub fn fence(&mut self, lease: Lease) -> impl Future<Output = Result<()>> {
         let table = lease.queue.table();
         let holds = format!("SELECT id FROM {table} WHERE id = $1 AND lease_owner = $2 AND lease_generation = $3");
-        let holds = sql!(AssertSqlSafe(holds), lease.id, self.ledger.owner, lease.generation);
+        let holds = sql!(holds, lease.id, self.ledger.database.process, lease.generation);
         async { self.optional::<(i64,)>(holds).await?.map(drop).ok_or(Error::Fenced) }
     }
 
@@ -146,9 +156,8 @@ impl Commit<'_> {
              WHERE id = $1 AND lease_owner = $2 AND lease_generation = $3",
             lease.queue.table()
         );
-        let (owner, failures) = (self.ledger.owner, i64::from(failures));
-        let changed =
-            self.run(sql!(AssertSqlSafe(release), lease.id, owner, lease.generation, due_at, failures)).await?;
+        let (owner, failures) = (self.ledger.database.process, i64::from(failures));
+        let changed = self.run(sql!(release, lease.id, owner, lease.generation, due_at, failures)).await?;
         if let Some(due_at) = due_at {
             self.wakes.queue_at(lease.queue, due_at);
         }

@@ -2,7 +2,8 @@
 
 use std::{collections::HashSet, time::Duration};
 
-use strum::{Display, EnumString};
+use serde::Deserialize;
+use strum::Display;
 
 use super::{Lease, Leased, Ledger, Queue, Result, Work, commit::Commit};
 use crate::model::{
@@ -16,7 +17,8 @@ const GHOSTS_IN_ROOM: &str = "SELECT ghost_mxid, state, direct_with, crowded_at 
 /// Lets a run of departures share one read of the members.
 const REVIEW_AFTER: Duration = Duration::from_secs(1);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Standing {
     /// By someone who may invoke the ghost. Mentions already count, and wait for the join.
@@ -25,7 +27,7 @@ pub enum Standing {
     Joined,
 }
 
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct RoomGhost {
     pub ghost_mxid: UserId,
     pub state: Standing,
@@ -40,7 +42,7 @@ impl RoomGhost {
 }
 
 /// A membership that needs looking at: after an invite, or after someone has left.
-#[derive(Debug, sqlx::FromRow)]
+#[derive(Debug, Deserialize)]
 pub struct Review {
     pub room_id: RoomId,
     pub ghost_mxid: UserId,

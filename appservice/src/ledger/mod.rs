@@ -1,10 +1,7 @@
 //! The ledger: the only place where the stages meet, and the only place with SQL.
 //!
 //! Each public method is one commit. Commits run one at a time on either database, so the logic is
-//! written once and needs no reasoning about interleavings.
-
-#[macro_use]
-mod commit;
+//! written once. Only a claim runs beside them: it takes unlocked rows, and waits for nothing.
 
 mod admission;
 mod audit;
@@ -13,9 +10,10 @@ mod capacity;
 mod ciphertexts;
 mod columns;
 mod commands;
+mod commit;
 mod controls;
 mod conversations;
-mod database;
+
 mod envelopes;
 mod intake;
 mod jobs;
@@ -27,6 +25,7 @@ mod placeholders;
 mod replicas;
 mod rooms;
 mod routing;
+mod schema;
 mod signals;
 #[cfg(test)]
 mod tests;
@@ -38,16 +37,19 @@ pub use admission::Origin;
 pub use cancels::CancelRequest;
 use ciphertexts::Ciphertexts;
 pub use controls::ControlEnd;
-use database::Database;
-pub use database::Location;
+
 pub use intake::{CatchUp, Transaction};
 pub use leases::{Claimed, Lease, Leased, Queue, Work};
 pub use memberships::{Review, RoomGhost, Standing};
 pub use outbox::{Delivery, Outgoing};
-use replicas::Presence;
+
 pub use routing::Concern;
+pub use schema::{SCHEMA, embedded};
 pub use signals::Signals;
-use sotto_common::namespace::Namespace;
+use sotto_common::{
+    namespace::Namespace,
+    sql::{self, Database, Location},
+};
 use tokio::sync::watch;
 
 use crate::model::{
@@ -62,11 +64,11 @@ pub enum Error {
     Fenced,
     /// The commit may or may not have happened.
     #[error("the ledger failed: {0}")]
-    Storage(sqlx::Error),
+    Storage(sql::Error),
 }
 
-impl From<sqlx::Error> for Error {
-    fn from(error: sqlx::Error) -> Self {
+impl From<sql::Error> for Error {
+    fn from(error: sql::Error) -> Self {
         Self::Storage(error)
     }
 }
@@ -85,11 +87,10 @@ pub struct Rules {
 pub struct Ledger {
     database: Database,
     rules: Rules,
-    /// This process, in every lease that it takes.
-    owner: i64,
+
     /// Counted for the process, not the row, because SQLite gives a deleted row's number to the next.
     generations: AtomicI64,
-    presence: Option<Presence>,
+
     ciphertexts: Ciphertexts,
     pub signals: Signals,
 }
@@ -97,34 +98,20 @@ pub struct Ledger {
 impl Ledger {
     /// Makes an empty ledger.
     pub async fn create(location: &Location) -> anyhow::Result<()> {
-        Database::open(location).await?.close().await;
+        Database::open(location, &SCHEMA).await?.close().await;
         Ok(())
     }
 
     /// Opens and migrates the ledger, and takes back the work of owners that are gone.
     pub async fn open(location: &Location, rules: Rules) -> anyhow::Result<Self> {
-        // It must fit the name of an advisory lock.
-        let (database, owner) = (Database::open(location).await?, rand::random_range(1..=i64::from(i32::MAX)));
-        let presence = match location {
-            Location::Postgres(url) => Some(Presence::establish(url, owner).await?),
-            Location::Sqlite(_) => None,
-        };
+        let database = Database::open(location, &SCHEMA).await?;
         let (ciphertexts, signals) = Default::default();
-        let ledger = Self { database, rules, owner, generations: AtomicI64::new(1), presence, ciphertexts, signals };
+        let ledger = Self { database, rules, generations: AtomicI64::new(1), ciphertexts, signals };
         ledger.free_orphaned_leases().await?;
         Ok(ledger)
     }
 
-    /// Lets others have this owner's work, as its death would.
-    async fn withdraw(&self) {
-        self.database.unlock();
-        if let Some(presence) = &self.presence {
-            presence.withdraw().await;
-        }
-    }
-
     pub async fn close(&self) {
         self.database.close().await;
-        self.withdraw().await;
     }
 }

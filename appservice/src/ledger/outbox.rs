@@ -1,6 +1,7 @@
 //! Everything that ghosts say, from the commit that decides it to the event that carries it.
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::{Lease, Leased, Ledger, Queue, Result, Standing, Work, columns::Json, commit::Commit, jobs::JobRow};
@@ -19,7 +20,7 @@ pub const IS_NEXT: &str = "NOT EXISTS (SELECT 1 FROM bridge_outbox ahead
         AND (w.ghost_mxid = q.ghost_mxid OR w.failures < 5))";
 
 /// A message, and all that its sender must know.
-#[derive(sqlx::FromRow)]
+#[derive(Deserialize)]
 pub struct Outgoing {
     pub marker: String,
     job_id: Option<i64>,
@@ -177,14 +178,14 @@ impl Ledger {
             Some(job) if outgoing.kind != Kind::Notice => commit.advance_job(job, outgoing, event).await?,
             _ => commit.wakes.queue(Queue::Outbox),
         }
-        commit.finish().await
+        commit.finish_lazily().await
     }
 
     /// Whether a due message has yet to be sent, or to fail, for the first time.
     pub async fn has_untried_messages(&self, now: Timestamp) -> Result<bool> {
         let untried =
             format!("SELECT id FROM bridge_outbox q WHERE due_at <= $1 AND failures = 0 AND {IS_NEXT} LIMIT 1");
-        Ok(!self.read::<(i64,)>(sql!(sqlx::AssertSqlSafe(untried), now)).await?.is_empty())
+        Ok(!self.read::<(i64,)>(sql!(untried, now)).await?.is_empty())
     }
 }
 

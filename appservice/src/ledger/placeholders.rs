@@ -41,7 +41,7 @@ impl Ledger {
         if let Some(note) = note {
             commit.note_progress(&row, note).await?;
         }
-        commit.finish().await
+        commit.finish_lazily().await
     }
 
     /// The delayed events that must be kept from firing.
@@ -64,17 +64,20 @@ impl Commit<'_> {
         let draft = Draft::saying(job, Kind::Status, body);
         let shown = "SELECT id, marker, first_attempt_at FROM bridge_outbox WHERE job_id = $1 AND turn = $2 AND kind = 'status' ORDER BY id";
         let shown: Vec<(i64, String, Option<Timestamp>)> = self.all(sql!(shown, job.id, job.turn)).await?;
-        match shown.last() {
-            _ if shown.iter().any(|(_, marker, _)| *marker == draft.marker) => Ok(()),
-            Some((id, _, None)) => {
-                let overwrite = "UPDATE bridge_outbox SET marker = $2, content = $3 WHERE id = $1";
-                self.run(sql!(overwrite, id, draft.marker, Json(draft.content.0))).await.map(drop)
-            }
-            Some((_, _, Some(sent_at))) if shown.len() <= MAX_EDITS_PER_TURN => {
-                self.enqueue(draft.due(*sent_at + edit_interval(self.now.since(job.turn_began_at)))).await
-            }
-            _ => Ok(()),
+        let Some((last, _, sent_at)) =
+            shown.last().filter(|_| shown.iter().all(|(_, marker, _)| *marker != draft.marker))
+        else {
+            return Ok(());
+        };
+        // Another replica may have claimed it since it was read.
+        let overwrite = "UPDATE bridge_outbox SET marker = $2, content = $3 WHERE id = $1 AND first_attempt_at IS NULL";
+        if self.run(sql!(overwrite, last, draft.marker, Json(&draft.content.0))).await? == 1
+            || shown.len() > MAX_EDITS_PER_TURN
+        {
+            return Ok(());
         }
+        let due_at = sent_at.unwrap_or(self.now) + edit_interval(self.now.since(job.turn_began_at));
+        self.enqueue(draft.due(due_at)).await
     }
 
     async fn note_progress(&mut self, job: &JobRow, note: &Body) -> Result<()> {

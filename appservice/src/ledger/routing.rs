@@ -48,12 +48,15 @@ impl Ledger {
             Body::Cancel(target) => {
                 let mut commit = self.begin(now).await?;
                 let is_live = commit.targets(origin.room, target).await?.asker().is_some();
-                commit.finish().await.map(|()| if is_live { Route::Cancel(target.clone()) } else { Route::Nowhere })?
+                commit
+                    .finish_lazily()
+                    .await
+                    .map(|()| if is_live { Route::Cancel(target.clone()) } else { Route::Nowhere })?
             }
             Body::Message(message) if needs_the_ledger(message) => {
                 let mut commit = self.begin(now).await?;
                 let route = commit.route(origin, message, ghosts).await?;
-                commit.finish().await.map(|()| route)?
+                commit.finish_lazily().await.map(|()| route)?
             }
             Body::Message(message) => self.route_by_words(message, ghosts),
             _ => Route::Nowhere,

@@ -2,8 +2,9 @@
 
 use std::{collections::HashMap, time::Duration};
 
+use serde::Deserialize;
 use sotto_common::backoff::Backoff;
-use strum::{Display, EnumString, IntoStaticStr};
+use strum::{Display, IntoStaticStr};
 
 use super::{EventId, RoomId, Timestamp, UserId, event::Body};
 
@@ -19,7 +20,7 @@ const EPISODE_QUIET: Duration = Duration::from_hours(1);
 const EPISODE_LONGEST: Duration = Duration::from_hours(24);
 
 /// One in the state `awaiting_key`.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Envelope {
     pub matrix_event_id: EventId,
     pub room_id: RoomId,
@@ -57,7 +58,8 @@ pub enum Next {
     AwaitRepair,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum EnvelopeEnd {
     Opened,

@@ -1,7 +1,7 @@
 //! A job: one prompt for one ghost, from its admission to its one outcome.
 
 use serde::{Deserialize, Serialize};
-use strum::{Display, EnumString, IntoStaticStr};
+use strum::{Display, IntoStaticStr};
 use uuid::Uuid;
 
 use super::{
@@ -15,7 +15,7 @@ use super::{
 };
 
 /// Who asked what of whom, and where the answer goes.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Mention {
     pub matrix_event_id: EventId,
     pub room_id: RoomId,
@@ -27,7 +27,8 @@ pub struct Mention {
     pub received_at: Timestamp,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Arrival {
     Clear,
@@ -111,7 +112,7 @@ pub struct Control {
 }
 
 /// The A2A context that a conversation keeps.
-#[derive(Clone, Debug, sqlx::FromRow)]
+#[derive(Clone, Debug, Deserialize)]
 pub struct Context {
     pub a2a_context_id: String,
     pub began_at: Timestamp,
@@ -134,7 +135,8 @@ pub enum Outcome {
     Ended(JobEnd),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum JobEnd {
     Answered,

@@ -1,7 +1,8 @@
 //! The messages that ghosts send.
 
+use serde::Deserialize;
 use serde_json::{Value, json};
-use strum::{Display, EnumString};
+use strum::Display;
 
 use super::{EventId, Private, UserId, file::File, message::AUTOMATED_FLAGS};
 
@@ -10,7 +11,8 @@ pub const MARKER_KEY: &str = "sotto.marker";
 /// An edit repeats this much of its text for clients that do not apply edits.
 const EDIT_FALLBACK_CHARS: usize = 200;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, EnumString)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Deserialize)]
+#[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Kind {
     /// The turn's placeholder, or an edit of it.

@@ -11,7 +11,7 @@ use crate::{
     model::UserId,
 };
 
-/// Shorter than a homeserver takes to restart, so that no restart goes unnoticed.
+/// A restart that fits between two probes is left to the slow sweep, and to the check before each join.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const RECHECK_GHOSTS: Duration = Duration::from_secs(30);
@@ -41,7 +41,7 @@ pub async fn watch_homeserver(context: Arc<Context>) {
 
 pub async fn keep_ghosts_ready(context: Arc<Context>) {
     let (mut agents, mut homeserver) = (context.agents.subscribe(), context.homeserver_is_up.subscribe());
-    let mut sidecar = context.sidecar_connected.subscribe();
+    let mut sidecar = context.sidecars_changed.subscribe();
     let (mut failures, mut something_is_back) = (0, true);
     loop {
         let pause = match prepare_ghosts(&context, something_is_back).await {
@@ -61,10 +61,9 @@ pub async fn keep_ghosts_ready(context: Arc<Context>) {
         something_is_back = tokio::select! {
             _ = agents.changed() => false,
             _ = homeserver.changed() => {
-                // It may be back from a backup, without its ghosts or their keys.
-                let is_up = *homeserver.borrow();
-                context.ready_ghosts.send_if_modified(|ready| !is_up && !std::mem::take(ready).is_empty());
-                is_up
+                // It has been away, however briefly, and may be back from a backup without its ghosts or their keys.
+                context.ready_ghosts.send_if_modified(|ready| !std::mem::take(ready).is_empty());
+                *homeserver.borrow()
             }
             _ = sidecar.changed() => true,
             () = sleep(pause) => false,
@@ -78,7 +77,9 @@ async fn prepare_ghosts(context: &Context, something_is_back: bool) -> Result<()
     }
     if let Some(sidecar) = &context.sidecar {
         let published: std::collections::HashSet<_> = sidecar.status().await?.published.into_iter().collect();
-        context.ready_ghosts.send_modify(|ready| ready.retain(|ghost| published.contains(&**ghost)));
+        context
+            .ready_ghosts
+            .send_if_modified(|ready| ready.extract_if(|ghost| !published.contains(&**ghost)).count() > 0);
     }
     let agents = context.agents.borrow().clone();
     let unready: Vec<_> =
@@ -92,6 +93,7 @@ async fn prepare_ghosts(context: &Context, something_is_back: bool) -> Result<()
     prepared.into_iter().collect()
 }
 
+/// Registers the ghost, and has its published keys compared with its store.
 async fn prepare_ghost(context: &Context, ghost: UserId) -> Result<(), Setback> {
     context.homeserver.register(&ghost).await?;
     let device = match &context.sidecar {

@@ -1,11 +1,12 @@
 //! A ghost's name and avatar, from the settings or else from its agent's card.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc};
 
 use anyhow::{Context as _, Result};
 use futures_util::{StreamExt, stream};
 use sha2::{Digest, Sha256};
-use tokio::time::sleep;
+use sotto_common::backoff::Backoff;
+use tokio::time::{Instant, sleep_until};
 
 use crate::{
     context::Context,
@@ -13,13 +14,14 @@ use crate::{
 };
 
 /// An agent that is down has no card to read. Nothing waits for it.
-const RETRY: Duration = Duration::from_mins(1);
+const RETRY: Backoff = Backoff::millis(2_000, 60_000);
 const CONCURRENT_PROFILES: usize = 4;
 
 /// Sets each once per start or reload.
 pub async fn keep_current(context: Arc<Context>) {
     let (mut agents, mut ready) = (context.agents.subscribe(), context.ready_ghosts.subscribe());
     let mut tried: HashMap<UserId, bool> = HashMap::new();
+    let (mut retries, mut retry_at) = (0u32, Instant::now() + RETRY.delay(0));
     loop {
         let is_due = |agent: &&Arc<Agent>| ready.borrow().contains(&agent.ghost) && !tried.contains_key(&agent.ghost);
         let due: Vec<_> = agents.borrow().values().filter(is_due).cloned().collect();
@@ -28,7 +30,10 @@ pub async fn keep_current(context: Arc<Context>) {
         tokio::select! {
             _ = agents.changed() => tried.clear(),
             _ = ready.changed() => {}
-            () = sleep(RETRY) => tried.retain(|_, is_set| *is_set),
+            () = sleep_until(retry_at) => {
+                retries = if tried.extract_if(|_, is_set| !*is_set).count() > 0 { retries.saturating_add(1) } else { 0 };
+                retry_at = Instant::now() + RETRY.delay(retries);
+            }
         }
     }
 }

@@ -1,25 +1,31 @@
 //! The gRPC link to the crypto sidecar.
 
-use std::{path::Path, time::Duration};
+mod links;
 
-use futures_util::{Stream, StreamExt};
+use std::{error::Error as _, fmt, path::Path, sync::Arc, time::Duration};
+
+use futures_util::{Stream, StreamExt, future::join_all};
+use links::Links;
+pub use links::{Address, Link};
 use serde_json::Value;
-use sotto_proto::{self as proto, MAX_MESSAGE_BYTES, RETRY_AFTER_MS, crypto_client::CryptoClient, opening};
+use sotto_proto::{self as proto, RETRY_AFTER_MS, opening};
 pub use sotto_proto::{MAX_EVENTS_PER_OPEN, Purpose, StatusResponse as Status, Unopened};
-use tonic::{
-    Code,
-    transport::{Channel, Endpoint},
-};
+use tonic::Code;
 
 use crate::clock;
 use crate::model::{Private, RoomId, Timestamp, UserId, event::session_hash};
 
-/// Above the sidecar's own wait for the homeserver.
-const CALL_TIMEOUT: Duration = Duration::from_secs(90);
-
 #[derive(Debug, thiserror::Error)]
-#[error("the sidecar: {}", .0.message())]
 pub struct Error(Box<tonic::Status>);
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match std::iter::successors(self.0.source(), |cause| (*cause).source()).last() {
+            Some(cause) => write!(f, "cannot reach the sidecar: {cause}"),
+            None => write!(f, "the sidecar: {}", self.0.message()),
+        }
+    }
+}
 
 impl From<tonic::Status> for Error {
     fn from(status: tonic::Status) -> Self {
@@ -83,32 +89,54 @@ impl From<Audience<'_>> for proto::Audience {
     }
 }
 
-pub struct Sidecar(CryptoClient<Channel>);
+impl Link {
+    /// The room and the session's hash of each awaited key that lands.
+    pub async fn watch_keys(&self) -> Result<impl Stream<Item = (RoomId, String)> + use<>> {
+        let landed = self.client.clone().watch_keys(proto::WatchKeysRequest {}).await?.into_inner();
+        let read = |key: proto::KeyLanded| Some((key.room_id.parse().ok()?, session_hash(&key.session_id)));
+        Ok(landed.scan((), move |(), key| std::future::ready(key.ok().and_then(read))))
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        Ok(self.client.clone().status(proto::StatusRequest {}).await?.into_inner())
+    }
+}
+
+/// All of the sidecars, as one.
+#[derive(Clone)]
+pub struct Sidecar(Arc<Links>);
 
 impl Sidecar {
-    /// Connects on first use, and again after any break.
-    pub fn new(socket: &Path) -> anyhow::Result<Self> {
-        let endpoint = Endpoint::from_shared(format!("unix:{}", socket.display()))?.timeout(CALL_TIMEOUT);
-        Ok(Self(CryptoClient::new(endpoint.connect_lazy()).max_decoding_message_size(MAX_MESSAGE_BYTES)))
+    /// `None` if there are no addresses. Paths are relative to `folder`.
+    pub fn new(addresses: &[Address], folder: &Path) -> anyhow::Result<Option<Self>> {
+        Ok(Some(Self(Arc::new(Links::new(addresses, folder)?))).filter(|_| !addresses.is_empty()))
+    }
+
+    pub fn links(&self) -> &[Link] {
+        &self.0.all
     }
 
     /// Returns the ghost's device ID.
     pub async fn provision(&self, ghost: &UserId) -> Result<String> {
-        Ok(self.0.clone().provision(proto::ProvisionRequest { ghost: ghost.to_string() }).await?.into_inner().device_id)
+        let request = proto::ProvisionRequest { ghost: ghost.to_string() };
+        Ok(self.0.call(ghost, request, |mut to, request| async move { to.provision(request).await }).await?.device_id)
     }
 
+    /// Of those that answer, unless none does.
     pub async fn status(&self) -> Result<Status> {
-        Ok(self.0.clone().status(proto::StatusRequest {}).await?.into_inner())
-    }
-
-    /// The room and the session's hash of each awaited key that lands.
-    pub async fn watch_keys(&self) -> Result<impl Stream<Item = (RoomId, String)> + use<>> {
-        let landed = self.0.clone().watch_keys(proto::WatchKeysRequest {}).await?.into_inner();
-        Ok(landed.scan((), |(), key| {
-            std::future::ready(
-                key.ok().and_then(|key| Some((key.room_id.parse().ok()?, session_hash(&key.session_id)))),
-            )
-        }))
+        let statuses = join_all(self.0.usable().into_iter().map(Link::status)).await.into_iter();
+        let merged = statuses.reduce(|all, one| match (all, one) {
+            (Ok(mut all), Ok(one)) => {
+                all.published.extend(one.published);
+                all.stopped.extend(one.stopped);
+                one.findings
+                    .into_iter()
+                    .for_each(|(finding, count)| *all.findings.entry(finding).or_default() += count);
+                Ok(all)
+            }
+            (all, one) => all.or(one),
+        });
+        merged.unwrap_or_else(|| Err(Error::malformed()))
     }
 
     /// One opening for each event, in order.
@@ -127,14 +155,17 @@ impl Sidecar {
             purpose: look.purpose.into(),
             watch_for_ms: look.watch_for.as_millis() as u64,
         };
-        let openings = self.0.clone().open(request).await?.into_inner().openings;
+        let openings =
+            self.0.call(ghost, request, |mut to, request| async move { to.open(request).await }).await?.openings;
         let openings: Vec<_> = openings.into_iter().map_while(read_opening).collect();
         if openings.len() == events.len() { Ok(openings) } else { Err(Error::malformed()) }
     }
 
     /// The encrypted bytes, and the `file` object that opens them, without its `url`.
     pub async fn seal_attachment(&self, bytes: Private<Vec<u8>>) -> Result<(Vec<u8>, Private<Value>)> {
-        let sealed = self.0.clone().seal_attachment(proto::Attachment { data: bytes.0 }).await?.into_inner();
+        let request = proto::Attachment { data: bytes.0 };
+        let sealed =
+            self.0.call("", request, |mut to, request| async move { to.seal_attachment(request).await }).await?;
         let file = serde_json::from_str(&sealed.file).map_err(|_| Error::malformed())?;
         Ok((sealed.data, Private(Value::Object(file))))
     }
@@ -142,20 +173,24 @@ impl Sidecar {
     /// The error is final if the bytes do not match the hash.
     pub async fn open_attachment(&self, data: Vec<u8>, file: &Private<Value>) -> Result<Private<Vec<u8>>> {
         let sealed = proto::SealedAttachment { data, file: file.0.to_string() };
-        Ok(Private(self.0.clone().open_attachment(sealed).await?.into_inner().data))
+        Ok(Private(
+            self.0.call("", sealed, |mut to, request| async move { to.open_attachment(request).await }).await?.data,
+        ))
     }
 
     /// Starts the reads that a seal will need. A failure here is met again by the seal.
     pub fn prepare_room(&self, audience: Audience) {
-        let (mut client, audience) = (self.0.clone(), proto::Audience::from(audience));
-        tokio::spawn(async move { client.prepare_room(audience).await.map(drop) });
+        let (links, ghost, audience) = (self.0.clone(), audience.ghost.clone(), proto::Audience::from(audience));
+        tokio::spawn(async move {
+            let _ = links.call(&ghost, audience, |mut to, request| async move { to.prepare_room(request).await }).await;
+        });
     }
 
     /// The content of the encrypted event, and the device that sealed it.
     pub async fn seal(&self, audience: Audience<'_>, message: &Private<Value>) -> Result<(Value, String)> {
-        let (event_type, content) = ("m.room.message".into(), message.0.to_string());
+        let (ghost, event_type, content) = (audience.ghost, "m.room.message".into(), message.0.to_string());
         let request = proto::SealRequest { audience: Some(audience.into()), event_type, content };
-        let sealed = self.0.clone().seal(request).await?.into_inner();
+        let sealed = self.0.call(ghost, request, |mut to, request| async move { to.seal(request).await }).await?;
         let content = serde_json::from_str(&sealed.content).map_err(|_| Error::malformed())?;
         Ok((Value::Object(content), sealed.device_id))
     }

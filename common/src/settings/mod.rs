@@ -1,10 +1,12 @@
 //! Reads a TOML settings file, with `SOTTO_<KEY>` overrides, and reports every mistake at once.
 
+mod edit;
 mod values;
 
 use std::{cell::RefCell, fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, bail};
+pub use edit::edit;
 use secrecy::SecretString;
 use toml_edit::{Document, Item, TableLike, Value};
 use tracing::level_filters::LevelFilter;
@@ -84,13 +86,16 @@ impl Section<'_> {
         value
     }
 
-    /// The values of the array at `key`, if it is set.
+    /// The values at `key`, if it is set: an array, or one string with commas between them.
     pub fn list<T: Setting>(&mut self, key: &'static str) -> Option<Vec<T>> {
         self.known.push(key);
-        let array = self.table.get(key)?.as_array();
-        let texts = array.and_then(|array| array.iter().map(Value::as_str).collect::<Option<Vec<_>>>());
-        let values = texts.ok_or_else(|| r#"expected a list of strings, like ["a", "b"]"#.to_owned());
-        let values = values.and_then(|texts| texts.into_iter().map(T::parse).collect());
+        let values = match self.table.get(key).and_then(Item::as_array).filter(|_| self.variable(key).is_none()) {
+            Some(array) => {
+                let not_text = || r#"expected a list of strings, like ["a", "b"]"#;
+                array.iter().map(|item| T::parse(item.as_str().ok_or_else(not_text)?)).collect()
+            }
+            None => self.text(key)?.split(',').map(|text| T::parse(text.trim())).collect::<Result<_, _>>(),
+        };
         values.map_err(|problem| self.reject(key, &problem)).ok()
     }
 

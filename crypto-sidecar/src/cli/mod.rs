@@ -1,15 +1,16 @@
 //! The command line.
 
 mod recovery;
+mod running;
 mod serve;
-mod verify;
+mod store;
 
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use clap::{Args, Parser};
 use ruma::{OwnedUserId, UserId};
-use rustix::fs::Mode;
+
 use sotto_common::layout::Layout;
 
 use crate::config::Config;
@@ -63,6 +64,28 @@ enum Action {
         #[arg(long, required = true)]
         discard_keys: bool,
     },
+    /// Make the store key and the recovery key ahead of the first start, to share them between sidecars
+    Keygen(Dir),
+    /// Write a consistent copy of the SQLite key store. The sidecar may be running
+    Backup {
+        /// The new file
+        file: PathBuf,
+        #[command(flatten)]
+        dir: Dir,
+    },
+    /// Put a backup in place of the SQLite key store. The sidecar must be stopped
+    Restore {
+        /// What `backup` wrote
+        file: PathBuf,
+        #[command(flatten)]
+        dir: Dir,
+    },
+    /// Replace the store key. Every sidecar must be stopped
+    RotateStoreKey(Dir),
+    /// Move a stopped sidecar's keys from SQLite to PostgreSQL. It reads the URL from standard input
+    MoveToPostgres(Dir),
+    /// Succeed if the sidecar of this folder runs and reaches its key store
+    Health(Dir),
 }
 
 #[derive(Args)]
@@ -75,16 +98,20 @@ struct Dir {
 impl Command {
     /// Runs the command to its end.
     pub async fn run(self) -> Result<()> {
-        // The key store's library makes its own files.
-        rustix::process::umask(Mode::RWXG | Mode::RWXO);
         let layout = |dir: Dir| Layout(dir.dir);
         match self.action {
             Action::Serve { dir, supervised } => serve::run(&layout(dir), supervised).await,
-            Action::Identities(dir) => verify::print_identities(&layout(dir)).await,
-            Action::Verify { ghost, user, dir } => verify::run(&layout(dir), &ghost, user).await,
+            Action::Identities(dir) => running::print_identities(&layout(dir)).await,
+            Action::Verify { ghost, user, dir } => running::verify(&layout(dir), &ghost, user).await,
             Action::RecoveryKey(dir) => recovery::print_key(&layout(dir)),
             Action::Recover { ghosts, dir } => recovery::recover(&layout(dir), &ghosts).await,
             Action::Reset { ghost, dir, .. } => recovery::reset(&layout(dir), &ghost).await,
+            Action::Keygen(dir) => store::keygen(&layout(dir)),
+            Action::Backup { file, dir } => store::back_up(&layout(dir), &file).await,
+            Action::Restore { file, dir } => store::restore(&layout(dir), &file).await,
+            Action::RotateStoreKey(dir) => store::rotate_key(&layout(dir)).await,
+            Action::MoveToPostgres(dir) => store::move_to_postgres(&layout(dir)).await,
+            Action::Health(dir) => running::health(&layout(dir)).await,
         }
     }
 }

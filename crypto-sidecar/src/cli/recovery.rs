@@ -1,13 +1,10 @@
 //! `sotto-crypto recovery-key`, `recover` and `reset`.
 
-use std::{
-    io::{IsTerminal, Read, stdin},
-    sync::Arc,
-};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use secrecy::zeroize::Zeroizing;
-use sotto_common::layout::Layout;
+
+use sotto_common::{layout::Layout, process};
 
 use super::ghost_id;
 use crate::{
@@ -15,8 +12,6 @@ use crate::{
     ghost::{self, Recovered, Surroundings},
     store::{KeyStore, RecoveryKey},
 };
-
-const MAX_KEY_TEXT_BYTES: u64 = 1_024;
 
 pub fn print_key(layout: &Layout) -> Result<()> {
     let key = RecoveryKey::load(&layout.crypto())?
@@ -27,14 +22,8 @@ pub fn print_key(layout: &Layout) -> Result<()> {
 
 pub async fn recover(layout: &Layout, names: &[String]) -> Result<()> {
     let (config, folder) = (Config::load(layout)?, layout.crypto());
-    let (store, transport) = (KeyStore::open(&folder).await?, config.shared.transport()?);
-    let mut text = Zeroizing::new(String::with_capacity(MAX_KEY_TEXT_BYTES as usize));
-    if stdin().is_terminal() {
-        eprint!("Recovery key: ");
-        stdin().read_line(&mut text)?;
-    } else {
-        stdin().take(MAX_KEY_TEXT_BYTES).read_to_string(&mut text)?;
-    }
+    let (store, transport) = (KeyStore::open_alone(&folder, &config.key_store).await?, config.shared.transport()?);
+    let text = process::read_secret("Recovery key")?;
     let surroundings = Arc::new(Surroundings::new(config, store, RecoveryKey::parse(&text)?, transport));
     let mut ghosts = names.iter().map(|name| ghost_id(&surroundings.config, name)).collect::<Result<Vec<_>>>()?;
     if ghosts.is_empty() {
@@ -75,7 +64,7 @@ pub async fn recover(layout: &Layout, names: &[String]) -> Result<()> {
 pub async fn reset(layout: &Layout, name: &str) -> Result<()> {
     let (config, folder) = (Config::load(layout)?, layout.crypto());
     let ghost = ghost_id(&config, name)?;
-    let (store, transport) = (KeyStore::open(&folder).await?, config.shared.transport()?);
+    let (store, transport) = (KeyStore::open_alone(&folder, &config.key_store).await?, config.shared.transport()?);
     ghost::reset(&Arc::new(Surroundings::new(config, store, RecoveryKey::load_or_create(&folder)?, transport)), &ghost)
         .await?;
     println!("{ghost} has a new identity and a new device. People's clients will tell them that it has changed.");

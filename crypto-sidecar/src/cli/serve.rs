@@ -3,15 +3,18 @@
 use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use sotto_common::{files, layout::Layout, process, walls::Walls};
-use tokio::time::{sleep, timeout};
+
+use sotto_common::{files, layout::Layout, link, process, walls::Walls};
+use tokio::{
+    net::TcpListener,
+    time::{sleep, timeout},
+};
 
 use crate::{
     config::Config,
     ghost::Surroundings,
     homeserver::Roster,
-    service::{self, admin::Door},
+    service::{self, Listener, admin::Door},
     store::{KeyStore, RecoveryKey},
 };
 
@@ -25,34 +28,40 @@ const REMIND_EVERY: Duration = Duration::from_hours(1);
 pub async fn run(layout: &Layout, supervised: bool) -> Result<()> {
     let (config, folder) = (Config::load(layout)?, layout.crypto());
     process::start_logging(config.shared.log_level);
-    // Each ghost holds about five files open.
-    let most_files = getrlimit(Resource::Nofile).maximum;
-    if let Err(error) = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files }) {
-        tracing::debug!("the limit on open files stays as it is: {error}");
-    }
-    let sockets = config.socket.parent().context("`socket` names no file")?;
+
+    let tls = config.grpc_listen.map(|address| link::server(&folder).map(|tls| (address, tls))).transpose()?;
+    let sockets = if tls.is_some() { &folder } else { config.socket.parent().context("`socket` names no file")? };
     files::create_private_dir(sockets)?;
     let certificates = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let readable: Vec<_> = SYSTEM_FOLDERS.into_iter().map(PathBuf::from).chain(certificates).collect();
     Walls { readable: &readable, hidden: &layout.0, writable: &[&folder, sockets] }.raise();
 
     let stop = process::stop_requested(supervised)?;
-    let (store, transport) = (KeyStore::open(&folder).await?, config.shared.transport()?);
-    if store.was_empty
+    let (store, transport) = (KeyStore::open(&folder, &config.key_store).await?, config.shared.transport()?);
+    if store.is_empty().await?
         && let Ok(Ok(ghosts)) = timeout(ROSTER_TIMEOUT, Roster::new(&transport).ghosts()).await
     {
         ensure!(
             ghosts.is_empty(),
-            "the key store in {} is gone, and the homeserver knows {} of its ghosts. Put it back, or run `sotto-crypto recover` \
+            "the key store is gone or empty, and the homeserver knows {} of its ghosts. Put it back, or run `sotto-crypto recover` \
              with the recovery key. With neither, the last resort is `sotto-crypto reset` for each ghost",
-            folder.display(),
             ghosts.len(),
         );
     }
     let recovery_key = RecoveryKey::load_or_create(&folder)?;
+    store.agree_on(&recovery_key).await?;
     tokio::spawn(remind_to_fetch(recovery_key.name(), folder.clone()));
-    let (admin, listener) = (Door::open(&folder)?, files::listen(&config.socket)?);
-    tracing::info!(socket = %config.socket.display(), "the sidecar is listening");
+    let admin = Door::open(&folder)?;
+    let listener = match tls {
+        Some((address, tls)) => {
+            let listener = TcpListener::bind(address)
+                .await
+                .with_context(|| format!("cannot listen on {address} (the setting `grpc_listen`)"))?;
+            Listener::Tls(listener, Box::new(tls))
+        }
+        None => Listener::Socket(files::listen(&config.socket)?),
+    };
+    tracing::info!("the sidecar is listening");
     service::serve(listener, admin, Arc::new(Surroundings::new(config, store, recovery_key, transport)), stop).await
 }
 

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use matrix_sdk_crypto::{
-    OlmMachine,
+    OlmMachine, UserIdentityData,
+    store::CryptoStore,
     types::{CrossSigningKey, DeviceKeys},
 };
 use ruma::{
@@ -16,7 +17,7 @@ use sotto_proto::Identity;
 use tokio::time::Instant;
 
 use super::{Ghost, provision::stopped};
-use crate::{fault::Fault, findings::Finding, homeserver::Homeserver};
+use crate::{fault::Fault, findings::Finding, homeserver::Homeserver, store::KeyStore};
 
 /// Set in the store once publishing has run to its end.
 const PUBLISHED: &str = "sotto.published";
@@ -49,21 +50,28 @@ pub fn key_in<K>(keys: &BTreeMap<OwnedUserId, Raw<K>>, user: &UserId) -> Option<
 }
 
 pub async fn master_key_of(machine: &OlmMachine, user: &UserId) -> Result<Option<String>, Fault> {
-    let identity = machine.store().get_user_identity(user).await?;
-    Ok(identity.and_then(|identity| identity.master_key().get_first_key()).map(|key| key.to_base64()))
+    Ok(machine.store().get_user_identity(user).await?.and_then(master_key))
+}
+
+/// Read from the store, so that any sidecar can tell it.
+pub async fn identity(store: &KeyStore, ghost: &UserId) -> Result<Identity, Fault> {
+    let missing = || stopped(ghost, "has no keys in the store");
+    let store = store.view(ghost).await?.ok_or_else(missing)?;
+    let (account, identity) = (store.load_account().await?.ok_or_else(missing)?, store.get_user_identity(ghost).await?);
+    Ok(Identity {
+        ghost: ghost.into(),
+        master_key: identity.and_then(master_key).unwrap_or_default(),
+        device_id: account.device_id().into(),
+        device_key: account.identity_keys().ed25519.to_base64(),
+        problem: String::new(),
+    })
+}
+
+fn master_key(identity: UserIdentityData) -> Option<String> {
+    identity.master_key().get_first_key().map(|key| key.to_base64())
 }
 
 impl Ghost {
-    pub async fn identity(&mut self) -> Result<Identity, Fault> {
-        Ok(Identity {
-            ghost: self.machine.user_id().into(),
-            master_key: master_key_of(&self.machine, self.machine.user_id()).await?.unwrap_or_default(),
-            device_id: self.machine.device_id().into(),
-            device_key: self.machine.identity_keys().ed25519.to_base64(),
-            problem: String::new(),
-        })
-    }
-
     pub fn report(&self, finding: Finding, user: &UserId, subject: &str) {
         self.surroundings.findings.report(finding, self.machine.user_id(), user, subject);
     }

@@ -3,16 +3,16 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use matrix_sdk_common::deserialized_responses::ProcessedToDeviceEvent;
-use matrix_sdk_crypto::EncryptionSyncChanges;
+use matrix_sdk_crypto::{EncryptionSyncChanges, store::types::RoomKeyInfo};
 use ruma::{OneTimeKeyAlgorithm, UInt, UserId, events::AnyToDeviceEvent, serde::Raw};
 use sha2::{Digest, Sha256};
-use sotto_common::{backoff::Backoff, homeserver};
+use sotto_common::{backoff::Backoff, fail_point, homeserver};
 use sotto_proto::KeyLanded;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    DECRYPT_ALL, Ghost,
+    DECRYPT_ALL, FRESHNESS, Ghost,
     provision::{STOPPED, stopped},
 };
 use crate::{
@@ -107,7 +107,10 @@ impl Ghost {
 
         if synced.started_over {
             self.current.clear();
-            self.chores.check_standing_soon();
+            // A ghost that has only just been loaded was checked then.
+            if self.reconciled_at.elapsed() > FRESHNESS {
+                self.chores.check_standing_soon();
+            }
         }
         for user in e2ee.device_lists.changed.iter().chain(&e2ee.device_lists.left) {
             if let Ok(user) = <&UserId>::try_from(user.as_str()) {
@@ -143,25 +146,41 @@ impl Ghost {
         // The last page comes again after a restart, and a repeated Olm message looks like a broken session.
         let fed_before: Vec<String> = self.machine.store().get_value(LAST_PAGE).await?.unwrap_or_default();
         let page: Vec<_> = events.iter().map(|event| hex::encode(Sha256::digest(event.json().get()))).collect();
-        let mut unreadable = Vec::new();
+        let (mut unreadable, mut keys) = (Vec::new(), Vec::new());
+        self.store.hold_back().await;
         // One at a time: within one call the last copy of a session wins, which lets a member claim another's.
         for (event, _) in events.into_iter().zip(&page).filter(|(_, hash)| !fed_before.contains(hash)) {
-            unreadable.extend(self.feed(vec![event], &BTreeMap::new(), None).await?);
+            let (processed, received) = self.feed(vec![event], &BTreeMap::new(), None).await?;
+            keys.extend(received);
+            unreadable.extend(processed.into_iter().filter_map(|event| match event {
+                ProcessedToDeviceEvent::UnableToDecrypt { encrypted_event, .. } => Some(encrypted_event),
+                _ => None,
+            }));
         }
         self.machine.store().set_value(LAST_PAGE, &page).await?;
+        if !keys.is_empty() {
+            fail_point("room_key_received_pre_persist").await;
+            self.chores.back_up_soon();
+        }
+        self.store.commit().await?;
+        for RoomKeyInfo { room_id, session_id, .. } in keys {
+            if self.awaited.arrived(&room_id, &session_id) {
+                // With nobody watching there is nobody to wake: a new watcher retries everything.
+                let _ = self.surroundings.landed.send(Some(KeyLanded { room_id: room_id.into(), session_id }));
+            }
+        }
         for event in unreadable {
             self.note_unreadable(&event);
         }
         Ok(())
     }
 
-    /// Returns the Olm messages that did not decrypt.
     async fn feed(
         &mut self,
         to_device_events: Vec<Raw<AnyToDeviceEvent>>,
         one_time_keys_counts: &BTreeMap<OneTimeKeyAlgorithm, UInt>,
         unused_fallback_keys: Option<&[OneTimeKeyAlgorithm]>,
-    ) -> Result<Vec<Raw<AnyToDeviceEvent>>, Fault> {
+    ) -> Result<(Vec<ProcessedToDeviceEvent>, Vec<RoomKeyInfo>), Fault> {
         let changes = EncryptionSyncChanges {
             to_device_events,
             changed_devices: &Default::default(),
@@ -169,20 +188,7 @@ impl Ghost {
             unused_fallback_keys,
             next_batch_token: None,
         };
-        let (processed, keys) = self.machine.receive_sync_changes(changes, &DECRYPT_ALL).await?;
-        for key in keys {
-            self.chores.back_up_soon();
-            if self.awaited.arrived(&key.room_id, &key.session_id) {
-                let landed = KeyLanded { room_id: key.room_id.into(), session_id: key.session_id };
-                // With nobody watching there is nobody to wake: a new watcher retries everything.
-                let _ = self.surroundings.landed.send(landed);
-            }
-        }
-        let unreadable = |event| match event {
-            ProcessedToDeviceEvent::UnableToDecrypt { encrypted_event, .. } => Some(encrypted_event),
-            _ => None,
-        };
-        Ok(processed.into_iter().filter_map(unreadable).collect())
+        Ok(self.machine.receive_sync_changes(changes, &DECRYPT_ALL).await?)
     }
 
     async fn upload_keys(&mut self) -> Result<(), Fault> {

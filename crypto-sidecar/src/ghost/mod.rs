@@ -15,6 +15,7 @@ mod verification;
 
 use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
+pub use identity::identity;
 use lru::LruCache;
 use matrix_sdk_crypto::{DecryptionSettings, OlmMachine, TrustRequirement};
 pub use open::{OpenEvents, Opening};
@@ -30,7 +31,7 @@ use crate::{
     config::Config,
     findings::Findings,
     homeserver::{Homeserver, Roster},
-    store::{KeyStore, RecoveryKey},
+    store::{GhostStore, KeyStore, RecoveryKey},
 };
 
 /// How old a read of members or devices may be when it is relied on.
@@ -49,13 +50,14 @@ const DECRYPT_ALL: DecryptionSettings =
 
 /// What all ghosts share.
 pub struct Surroundings {
-    store: KeyStore,
+    pub store: KeyStore,
     recovery_key: RecoveryKey,
     transport: Transport,
     pub roster: Roster,
     pub config: Config,
     pub findings: Findings,
-    pub landed: broadcast::Sender<KeyLanded>,
+    /// `None` says that a ghost has forgotten which keys it awaits.
+    pub landed: broadcast::Sender<Option<KeyLanded>>,
 }
 
 impl Surroundings {
@@ -70,6 +72,7 @@ impl Surroundings {
 struct Ghost {
     surroundings: Arc<Surroundings>,
     machine: OlmMachine,
+    store: GhostStore,
     homeserver: Homeserver,
     inbox: inbox::Inbox,
     awaited: awaited::Awaited,
@@ -83,10 +86,11 @@ struct Ghost {
 }
 
 impl Ghost {
-    fn new(surroundings: Arc<Surroundings>, machine: OlmMachine, homeserver: Homeserver) -> Self {
+    fn new(surroundings: Arc<Surroundings>, machine: OlmMachine, store: GhostStore, homeserver: Homeserver) -> Self {
         Self {
             surroundings,
             machine,
+            store,
             homeserver,
             inbox: Default::default(),
             awaited: Default::default(),

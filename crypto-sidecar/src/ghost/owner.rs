@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use ruma::{OwnedDeviceId, OwnedUserId};
-use sotto_proto::{Identity, SealResponse, VerifyResponse, verify_request::Move};
+use sotto_proto::{SealResponse, VerifyResponse, verify_request::Move};
 use tokio::{
     sync::{mpsc, oneshot, watch},
     task::JoinHandle,
@@ -18,16 +18,25 @@ const MAX_QUEUED_CALLS: usize = 1_024;
 /// A stopped ghost looks again this often, in case the operator has mended the homeserver.
 const RECHECK_STOPPED: Duration = Duration::from_secs(30);
 
+/// Loading a ghost again costs a few requests, and a new Megolm session in each room where it then speaks.
+const KEPT_AFTER_USE: Duration = Duration::from_hours(1);
+
 #[derive(Clone, PartialEq, Eq)]
 pub enum Condition {
-    /// Not yet compared with the homeserver.
+    /// Not yet compared with the homeserver, or another sidecar's.
     Unchecked,
     Published,
     Stopped(String),
 }
 
 /// Runs on the ghost, or reports why there is none, and returns whether the ghost must be reopened.
-type Call = Box<dyn for<'a> FnOnce(Result<&'a mut Ghost, Fault>) -> BoxFuture<'a, bool> + Send>;
+type Work = Box<dyn for<'a> FnOnce(Result<&'a mut Ghost, Fault>) -> BoxFuture<'a, bool> + Send>;
+
+struct Call {
+    work: Work,
+    /// Whether more calls are likely to follow.
+    is_use: bool,
+}
 
 /// The way to a ghost's owner.
 #[derive(Clone)]
@@ -41,7 +50,15 @@ impl Handle {
     pub fn spawn(surroundings: Arc<Surroundings>, user: OwnedUserId) -> (Self, JoinHandle<()>) {
         let (calls, queue) = mpsc::channel(MAX_QUEUED_CALLS);
         let (report, condition) = watch::channel(Condition::Unchecked);
-        let owner = Owner { surroundings, user, report, ghost: None, checked_at: Instant::now() };
+        let owner = Owner {
+            surroundings,
+            user,
+            report,
+            ghost: None,
+            checked_at: Instant::now(),
+            kept_until: Instant::now(),
+            absences: 0,
+        };
         (Self { calls, condition }, tokio::spawn(owner.run(queue)))
     }
 
@@ -51,38 +68,35 @@ impl Handle {
 
     pub async fn device(&self) -> Result<OwnedDeviceId, Fault> {
         let asked_at = Instant::now();
-        self.call(move |ghost| {
+        self.call(false, move |ghost| {
             async move { ghost.check_standing(asked_at).await.map(|()| ghost.machine.device_id().to_owned()) }.boxed()
         })
         .await
     }
 
     pub async fn open(&self, events: OpenEvents) -> Result<Vec<Opening>, Fault> {
-        self.call(|ghost| ghost.open(events).boxed()).await
+        self.call(true, |ghost| ghost.open(events).boxed()).await
     }
 
     pub async fn prepare(&self, audience: Audience) -> Result<(), Fault> {
-        self.call(|ghost| async move { ghost.prepare(&audience).await.map(drop) }.boxed()).await
+        self.call(true, |ghost| async move { ghost.prepare(&audience).await.map(drop) }.boxed()).await
     }
 
     pub async fn seal(&self, event: SealEvent) -> Result<SealResponse, Fault> {
-        self.call(|ghost| ghost.seal(event).boxed()).await
-    }
-
-    pub async fn identity(&self) -> Result<Identity, Fault> {
-        self.call(|ghost| ghost.identity().boxed()).await
+        self.call(true, |ghost| ghost.seal(event).boxed()).await
     }
 
     pub async fn verify(&self, user: OwnedUserId, next: Move) -> Result<VerifyResponse, Fault> {
-        self.call(move |ghost| async move { ghost.verify(&user, next).await }.boxed()).await
+        self.call(true, move |ghost| async move { ghost.verify(&user, next).await }.boxed()).await
     }
 
     async fn call<T: Send + 'static>(
         &self,
+        is_use: bool,
         work: impl for<'a> FnOnce(&'a mut Ghost) -> BoxFuture<'a, Result<T, Fault>> + Send + 'static,
     ) -> Result<T, Fault> {
         let (reply, result) = oneshot::channel();
-        let call: Call = Box::new(move |ghost| {
+        let work: Work = Box::new(move |ghost| {
             async move {
                 if reply.is_closed() {
                     return false;
@@ -97,17 +111,17 @@ impl Handle {
             }
             .boxed()
         });
-        self.calls.try_send(call).map_err(|_| Fault::Busy)?;
+        self.calls.try_send(Call { work, is_use }).map_err(|_| Fault::Busy)?;
         result.await.map_err(|_| Fault::Busy)?
     }
 }
 
 fn needs_reopening(fault: &Fault) -> bool {
     match fault {
-        Fault::Store(_) | Fault::Stopped(_) => true,
+        Fault::Store(_) | Fault::Interrupted(_) | Fault::Stopped(_) => true,
         // Provisioning again finds out what became of the device, and names the remedy.
         Fault::Homeserver(error) => error.is("M_UNKNOWN_DEVICE"),
-        Fault::NotInRoom | Fault::Refused(_) | Fault::Busy => false,
+        Fault::Elsewhere | Fault::NotInRoom | Fault::Refused(_) | Fault::Busy => false,
     }
 }
 
@@ -115,8 +129,12 @@ struct Owner {
     surroundings: Arc<Surroundings>,
     user: OwnedUserId,
     report: watch::Sender<Condition>,
-    ghost: Option<Ghost>,
+    /// Loaded on demand, and let go when idle.
+    ghost: Option<Box<Ghost>>,
     checked_at: Instant,
+    kept_until: Instant,
+    /// How often the process had been cut off from the key store when the ghost was loaded.
+    absences: u64,
 }
 
 impl Owner {
@@ -124,6 +142,8 @@ impl Owner {
         let mut tick = self.next_tick();
         loop {
             let chores_at = self.ghost.as_ref().and_then(|ghost| ghost.chores.due_at());
+            let is_idle =
+                self.ghost.as_mut().is_some_and(|ghost| chores_at.is_none() && !ghost.awaited.any(Instant::now()));
             let polled = async {
                 let ghost = self.ghost.as_mut()?;
                 ghost.poll_while_waiting();
@@ -134,11 +154,22 @@ impl Owner {
                 biased;
                 Some(polled) = polled => self.in_background(async |ghost| ghost.finish_poll(polled).await).await,
                 call = queue.recv() => match call {
-                    Some(call) => call(self.ghost().await).await,
+                    Some(Call { work, is_use }) => {
+                        if is_use {
+                            self.kept_until = Instant::now() + KEPT_AFTER_USE;
+                        }
+                        work(self.ghost().await).await
+                    }
                     None => return,
                 },
                 () = sleep_until(chores_at.unwrap_or(tick)), if chores_at.is_some() => {
                     self.in_background(async |ghost| ghost.do_chores().await).await
+                }
+                () = sleep_until(self.kept_until), if is_idle => {
+                    self.ghost = None;
+                    // If this fails the lease stays here, which is no harm.
+                    let _ = self.surroundings.store.release(&self.user).await;
+                    false
                 }
                 () = sleep_until(tick) => {
                     tick = self.next_tick();
@@ -149,7 +180,7 @@ impl Owner {
                     }).await
                 }
             };
-            if reopen && self.ghost.take().is_some() {
+            if reopen && self.unload() {
                 // At once, so that whatever is wrong gets its name.
                 let _ = self.ghost().await;
             }
@@ -157,17 +188,34 @@ impl Owner {
     }
 
     async fn in_background(&mut self, work: impl AsyncFnOnce(&mut Ghost) -> Result<(), Fault>) -> bool {
-        let result = async { work(self.ghost().await?).await }.await;
-        result
-            .inspect_err(|fault| tracing::warn!(ghost = %self.user, "upkeep failed: {fault}"))
-            .is_err_and(|fault| needs_reopening(&fault))
+        match Box::pin(async { work(self.ghost().await?).await }).await {
+            Ok(()) | Err(Fault::Elsewhere) => false,
+            Err(fault) => {
+                tracing::warn!(ghost = %self.user, "upkeep failed: {fault}");
+                needs_reopening(&fault)
+            }
+        }
+    }
+
+    /// Returns whether the ghost was loaded.
+    fn unload(&mut self) -> bool {
+        let Some(mut ghost) = self.ghost.take() else { return false };
+        if ghost.awaited.any(Instant::now()) {
+            let _ = self.surroundings.landed.send(None);
+        }
+        true
     }
 
     /// The ghost, brought up first if need be.
     async fn ghost(&mut self) -> Result<&mut Ghost, Fault> {
+        let absences = self.surroundings.store.presence().map_or(0, |presence| presence.roll().borrow().absences);
+        // Another sidecar may have had it meanwhile.
+        if std::mem::replace(&mut self.absences, absences) != absences {
+            self.unload();
+        }
         let ghost = match self.ghost.take() {
             Some(ghost) => ghost,
-            None => self.provision().await?,
+            None => Box::new(Box::pin(self.provision()).await?),
         };
         Ok(self.ghost.insert(ghost))
     }
@@ -185,6 +233,10 @@ impl Owner {
             Err(Fault::Stopped(reason)) => {
                 tracing::error!("{reason}");
                 Condition::Stopped(reason.clone())
+            }
+            // An idle ghost's tick says nothing about its keys while the homeserver is away.
+            Err(Fault::Homeserver(error)) if !error.is_final() && *self.report.borrow() == Condition::Published => {
+                return ghost;
             }
             Err(_) => Condition::Unchecked,
         };

@@ -6,16 +6,23 @@ use matrix_sdk_crypto::{OlmMachine, store::CryptoStore};
 use ruma::{DeviceId, UserId};
 
 use super::{Ghost, Surroundings, identity::Published};
-use crate::{fault::Fault, homeserver::Homeserver};
+use crate::{fault::Fault, homeserver::Homeserver, store::GhostStore};
 
 /// In the store: why the ghost is stopped, where a look at the homeserver would not show it.
 pub const STOPPED: &str = "sotto.stopped";
 
+impl Surroundings {
+    pub(super) async fn lease(&self, ghost: &UserId) -> Result<GhostStore, Fault> {
+        self.store.lease(ghost).await?.ok_or(Fault::Elsewhere)
+    }
+}
+
 impl Ghost {
     pub async fn provision(surroundings: Arc<Surroundings>, user: &UserId) -> Result<Self, Fault> {
+        let store = surroundings.lease(user).await?;
         // An upload overwrites identity keys without a check, so look first.
         let published = Published::query(&Homeserver::new(&surroundings.transport, user), user).await?;
-        let mut ghost = Self::load(surroundings, user, published.is_empty()).await?;
+        let mut ghost = Self::load(surroundings, user, store, published.is_empty()).await?;
         if let Some(Some(how)) = ghost.machine.store().get_value::<Option<String>>(STOPPED).await? {
             return Err(stopped(user, &how));
         }
@@ -25,20 +32,20 @@ impl Ghost {
     }
 
     /// Opens the ghost's machine. It makes a new device only if it `may_begin`.
-    pub(super) async fn load(surroundings: Arc<Surroundings>, user: &UserId, may_begin: bool) -> Result<Self, Fault> {
-        let lost = || stopped(user, "has keys on the homeserver but none in the store");
-        if !may_begin && !surroundings.store.has(user) {
-            return Err(lost());
-        }
-        let store = surroundings.store.of(user).await?;
-        let device = match store.load_account().await.map_err(|error| Fault::Store(error.to_string()))? {
+    pub(super) async fn load(
+        surroundings: Arc<Surroundings>,
+        user: &UserId,
+        store: GhostStore,
+        may_begin: bool,
+    ) -> Result<Self, Fault> {
+        let device = match store.load_account().await? {
             Some(account) => account.device_id().to_owned(),
             None if may_begin => DeviceId::new(),
-            None => return Err(lost()),
+            None => return Err(stopped(user, "has keys on the homeserver but none in the store")),
         };
-        let machine = OlmMachine::with_store(user, &device, store, None).await?;
+        let machine = OlmMachine::with_store(user, &device, store.clone(), None).await?;
         let homeserver = Homeserver::new(&surroundings.transport, user).on_device(&device);
-        Ok(Self::new(surroundings, machine, homeserver))
+        Ok(Self::new(surroundings, machine, store, homeserver))
     }
 }
 

@@ -53,7 +53,7 @@ pub async fn recover(
     }
     let earlier_stores = surroundings.store.set_aside(user).await?;
 
-    let mut ghost = Ghost::load(surroundings.clone(), user, true).await?;
+    let mut ghost = Ghost::load(surroundings.clone(), user, surroundings.lease(user).await?, true).await?;
     let store = ghost.machine.store().clone();
     store.set_value(STOPPED, &Some("is halfway through a recovery")).await?;
     // They may hold keys that never reached the backup.
@@ -76,8 +76,8 @@ pub async fn recover(
 /// Gives the ghost a new identity and a new device. If it is interrupted, the ghost stays stopped.
 pub async fn reset(surroundings: &Arc<Surroundings>, user: &UserId) -> Result<()> {
     Homeserver::new(&surroundings.transport, user).delete_devices_but(None).await?;
-    surroundings.store.delete(user)?;
-    Ok(Ghost::load(surroundings.clone(), user, true).await?.publish().await?)
+    surroundings.store.delete(user).await?;
+    Ok(Ghost::load(surroundings.clone(), user, surroundings.lease(user).await?, true).await?.publish().await?)
 }
 
 async fn read_secrets(

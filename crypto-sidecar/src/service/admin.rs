@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use ruma::UserId;
 use sotto_common::files;
 use sotto_proto::{
-    IdentitiesRequest, IdentitiesResponse, Identity, VerifyRequest, VerifyResponse,
+    HealthRequest, HealthResponse, IdentitiesRequest, IdentitiesResponse, Identity, VerifyRequest, VerifyResponse,
     admin_client::AdminClient,
     admin_server::{Admin, AdminServer},
 };
@@ -21,6 +21,7 @@ use tonic::{
 };
 
 use super::{Reply, registry::Registry};
+use crate::{fault::Fault, ghost};
 
 const SOCKET: &str = "admin.sock";
 /// Landlock keeps the appservice from reading a file in this folder, but not from connecting to a socket.
@@ -76,8 +77,11 @@ struct Service(Arc<Registry>);
 impl Admin for Service {
     async fn identities(&self, _: Request<IdentitiesRequest>) -> Reply<IdentitiesResponse> {
         let mut identities = Vec::new();
-        for ghost in self.0.surroundings.roster.ghosts().await.map_err(crate::fault::Fault::from)? {
-            let identity = self.0.ghost(ghost.as_str())?.identity().await;
+        for ghost in self.0.surroundings.roster.ghosts().await.map_err(Fault::from)? {
+            let identity = match self.0.ghost(ghost.as_str())?.device().await {
+                Ok(_) | Err(Fault::Elsewhere) => ghost::identity(&self.0.surroundings.store, &ghost).await,
+                Err(fault) => Err(fault),
+            };
             identities.push(identity.unwrap_or_else(|fault| Identity {
                 ghost: ghost.into(),
                 problem: fault.to_string(),
@@ -85,6 +89,10 @@ impl Admin for Service {
             }));
         }
         Ok(Response::new(IdentitiesResponse { identities }))
+    }
+
+    async fn health(&self, _: Request<HealthRequest>) -> Reply<HealthResponse> {
+        self.0.while_present(async { Ok(Response::new(HealthResponse {})) }).await
     }
 
     async fn verify(&self, request: Request<VerifyRequest>) -> Reply<VerifyResponse> {

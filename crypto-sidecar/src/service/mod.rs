@@ -9,14 +9,18 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{StreamExt, future::ready, stream::BoxStream};
 use registry::Registry;
 use ruma::{OwnedRoomId, RoomId, serde::Raw};
+use sotto_common::link;
 use sotto_proto::{
     self as proto, MAX_EVENTS_PER_OPEN, MAX_MESSAGE_BYTES, RETRY_AFTER_MS,
     crypto_server::{Crypto, CryptoServer},
     opening,
 };
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
 use tokio_stream::wrappers::{BroadcastStream, UnixListenerStream};
-use tonic::{Request, Response, Status, transport::Server};
+use tonic::{
+    Request, Response, Status,
+    transport::{Server, ServerTlsConfig, server::TcpIncoming},
+};
 
 use crate::{
     fault::Fault,
@@ -25,17 +29,33 @@ use crate::{
 
 const LONGEST_WATCH: Duration = Duration::from_secs(600);
 
+pub enum Listener {
+    Socket(UnixListener),
+    Tls(TcpListener, Box<ServerTlsConfig>),
+}
+
 /// Serves until `stop`, then lets each ghost finish what it is doing.
 pub async fn serve(
-    listener: UnixListener,
+    listener: Listener,
     admin: admin::Door,
     surroundings: Arc<Surroundings>,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let registry = Arc::new(Registry::new(surroundings));
     let service = CryptoServer::new(Service(registry.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let serve = async {
+        match listener {
+            Listener::Socket(listener) => {
+                Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)).await
+            }
+            Listener::Tls(listener, tls) => {
+                let server = Server::builder().tls_config(*tls)?.http2_keepalive_interval(Some(link::PING_INTERVAL));
+                server.serve_with_incoming(service, TcpIncoming::from(listener).with_nodelay(Some(true))).await
+            }
+        }
+    };
     tokio::select! {
-        ended = Server::builder().serve_with_incoming(service, UnixListenerStream::new(listener)) => ended?,
+        ended = serve => ended?,
         ended = admin.serve(registry.clone()) => ended?,
         () = stop => {}
     }
@@ -52,7 +72,7 @@ impl Crypto for Service {
     type WatchKeysStream = BoxStream<'static, Result<proto::KeyLanded, Status>>;
 
     async fn provision(&self, request: Request<proto::ProvisionRequest>) -> Reply<proto::ProvisionResponse> {
-        let device = self.0.ghost(&request.get_ref().ghost)?.device().await?;
+        let device = self.on(self.0.ghost(&request.get_ref().ghost)?.device()).await?;
         Ok(Response::new(proto::ProvisionResponse { device_id: device.into() }))
     }
 
@@ -69,7 +89,7 @@ impl Crypto for Service {
             purpose,
             watch_for: Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH),
         };
-        let openings = self.0.ghost(&request.ghost)?.open(events).await?.into_iter().map(|opening| {
+        let openings = self.on(self.0.ghost(&request.ghost)?.open(events)).await?.into_iter().map(|opening| {
             let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
             proto::Opening { result: Some(result) }
         });
@@ -78,12 +98,13 @@ impl Crypto for Service {
 
     async fn watch_keys(&self, _: Request<proto::WatchKeysRequest>) -> Reply<Self::WatchKeysStream> {
         let landed = BroadcastStream::new(self.0.surroundings.landed.subscribe());
-        Ok(Response::new(landed.scan((), |(), key| ready(key.ok().map(Ok))).boxed()))
+        let landed = landed.scan((), |(), key| ready(key.ok().flatten().map(Ok))).take_until(self.0.absence());
+        self.0.while_present(async { Ok(Response::new(landed.boxed())) }).await
     }
 
     async fn prepare_room(&self, request: Request<proto::Audience>) -> Reply<proto::PrepareRoomResponse> {
         let (ghost, audience) = self.audience(request.into_inner())?;
-        ghost.prepare(audience).await?;
+        self.on(ghost.prepare(audience)).await?;
         Ok(Response::new(proto::PrepareRoomResponse {}))
     }
 
@@ -93,7 +114,9 @@ impl Crypto for Service {
         let content = serde_json::from_str::<serde_json::Map<_, _>>(&content)
             .and_then(|object| Raw::new(&object))
             .map_err(|_| Status::invalid_argument("the content is not a JSON object"))?;
-        Ok(Response::new(ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() }).await?))
+        Ok(Response::new(
+            self.on(ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() })).await?,
+        ))
     }
 
     async fn seal_attachment(&self, request: Request<proto::Attachment>) -> Reply<proto::SealedAttachment> {
@@ -119,6 +142,10 @@ impl Crypto for Service {
 }
 
 impl Service {
+    async fn on<T>(&self, ghost: impl Future<Output = Result<T, Fault>>) -> Result<T, Status> {
+        self.0.while_present(async { Ok(ghost.await?) }).await
+    }
+
     fn audience(&self, audience: proto::Audience) -> Result<(Handle, Audience), Status> {
         let proto::Audience { ghost, room_id: room, trigger_age_ms, settings_version } = audience;
         let triggered_at = ago(Duration::from_millis(trigger_age_ms));
@@ -149,6 +176,7 @@ impl From<Fault> for Status {
                 }
                 status
             }
+            Fault::Interrupted(_) | Fault::Elsewhere => Self::aborted(message),
             Fault::Store(_) => Self::data_loss(message),
             Fault::Refused(_) => Self::invalid_argument(message),
             Fault::Busy => Self::unavailable(message),

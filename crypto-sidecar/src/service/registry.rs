@@ -52,6 +52,28 @@ impl Registry {
         Ok(handle)
     }
 
+    /// A sidecar that is cut off from its key store steps aside at once. The ghost's task is not interrupted.
+    pub async fn while_present<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
+        tokio::select! {
+        biased;
+        () = self.absence() => Err(Status::aborted("it is cut off from its key store")),
+        result = call => result,
+        }
+    }
+
+    /// Resolves when the sidecar is cut off from its key store.
+    pub fn absence(&self) -> impl Future<Output = ()> + use<> {
+        let presence = self.surroundings.store.presence();
+        let watched = presence.map(|presence| (presence.roll().borrow().alive.is_empty(), presence.next_absence()));
+        async {
+            match watched {
+                Some((true, _)) => {}
+                Some((false, next)) => next.await,
+                None => std::future::pending().await,
+            }
+        }
+    }
+
     pub fn conditions(&self) -> Vec<(OwnedUserId, Condition)> {
         self.owners().iter().flatten().map(|(user, (handle, _))| (user.clone(), handle.condition())).collect()
     }
@@ -62,6 +84,7 @@ impl Registry {
         if timeout(STOP_TIMEOUT, join_all(tasks)).await.is_err() {
             tracing::warn!("stopping while a ghost is still waiting for the homeserver");
         }
+        self.surroundings.store.close().await;
     }
 
     fn owners(&self) -> MutexGuard<'_, Option<Owners>> {

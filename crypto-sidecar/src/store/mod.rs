@@ -1,121 +1,148 @@
-//! The key store: one encrypted SQLite database per ghost, under one key and one lock.
+//! The key store: every ghost's records in one encrypted database, and the leases that give each one writer.
 
+mod crypto_store;
+mod records;
 mod recovery_key;
+mod store_key;
+#[cfg(test)]
+mod tests;
 
-use std::{
-    fs::{self, File},
-    io::ErrorKind,
-    path::{Path, PathBuf},
-};
+use std::{fs::File, path::Path, sync::Arc};
 
-use anyhow::{Context, Result, bail};
-use matrix_sdk_sqlite::{OpenStoreError, SqliteCryptoStore, SqliteStoreConfig};
+use anyhow::{Result, ensure};
+pub use crypto_store::GhostStore;
+use matrix_sdk_store_encryption::StoreCipher;
+use records::Records;
 pub use recovery_key::RecoveryKey;
 use ruma::UserId;
-use secrecy::{ExposeSecret, ExposeSecretMut, SecretBox, zeroize::Zeroizing};
-use sotto_common::files;
+use sotto_common::{
+    files,
+    sql::{self, ALIVE, Database, Location, Presence, Schema},
+};
+pub use store_key::{create_store_key, rotate_store_key};
 
-type StoreKey = SecretBox<[u8; 32]>;
+pub static SCHEMA: Schema = Schema {
+    name: "key store",
+    program: "sotto-crypto",
+    setting: "key_store_url",
+    tables: &["sotto_key_store", "sotto_devices", "sotto_records"],
+    migrations: |_| sqlx::migrate!("./migrations").iter().cloned().collect(),
+};
+
+pub fn embedded(folder: &Path) -> Location {
+    Location::Sqlite(folder.join("store/keys.sqlite"))
+}
 
 pub struct KeyStore {
-    ghosts: PathBuf,
-    key: StoreKey,
-    /// No ghost had keys when it was opened.
-    pub was_empty: bool,
-    /// Two machines on one store would reuse Megolm indexes without any error.
+    vault: Arc<Vault>,
+    /// Sidecars may share a database, but not a folder, whose socket is one process's.
     _lock: File,
+}
+
+struct Vault {
+    database: Database,
+    cipher: StoreCipher,
 }
 
 impl KeyStore {
     /// Locks `folder` and proves its key, making one only if nothing is stored yet.
-    pub async fn open(folder: &Path) -> Result<Self> {
+    pub async fn open(folder: &Path, location: &Location) -> Result<Self> {
         let lock = files::lock(&folder.join("lock"), "sotto-crypto")?;
-        let (ghosts, key_file) = (folder.join("store"), folder.join("store.key"));
-        files::create_private_dir(&ghosts)?;
-        let mut stored = fs::read_dir(&ghosts)?.flatten().map(|entry| entry.path());
-        let sample = stored.find(|path| path.is_dir());
-        let remedy = format!(
-            "Put the right key back. If it is lost, move {} away and run `sotto-crypto recover`",
-            ghosts.display()
-        );
-        let key = match read_key(&key_file)? {
-            Some(key) => key,
-            None if sample.is_none() => create_key(&key_file)?,
-            None => bail!("the store key {} is missing. {remedy}", key_file.display()),
-        };
-        // SQLite would otherwise spill to /tmp, which is outside the walls.
-        rusqlite::Connection::open_in_memory()?.pragma_update(
-            None,
-            "temp_store_directory",
-            ghosts.to_string_lossy(),
-        )?;
-        let store = Self { ghosts, key, was_empty: sample.is_none(), _lock: lock };
-        // Any other fault of one database stops only its own ghost.
-        if let Some(sample) = sample
-            && let Err(OpenStoreError::InitCipher(_)) = store.open_database(&sample).await
-        {
-            bail!("the store key {} does not open this key store. {remedy}", key_file.display());
+        if let Location::Sqlite(_) = location {
+            files::create_private_dir(&folder.join("store"))?;
         }
+        let database = Database::open(location, &SCHEMA).await?;
+        let cipher = store_key::unlock(&database, folder).await?;
+        Ok(Self { vault: Arc::new(Vault { database, cipher }), _lock: lock })
+    }
+
+    /// For the commands that change keys behind a sidecar's back.
+    pub async fn open_alone(folder: &Path, location: &Location) -> Result<Self> {
+        let store = Self::open(folder, location).await?;
+        ensure!(
+            store.vault.database.is_alone(),
+            "another sotto-crypto is using this key store; stop every sidecar first"
+        );
         Ok(store)
     }
 
-    pub async fn of(&self, ghost: &UserId) -> Result<SqliteCryptoStore, OpenStoreError> {
-        self.open_database(&self.folder_of(ghost)).await
+    pub fn presence(&self) -> Option<&Presence> {
+        self.vault.database.presence()
     }
 
-    pub fn has(&self, ghost: &UserId) -> bool {
-        self.folder_of(ghost).exists()
+    /// Whether no ghost has keys.
+    pub async fn is_empty(&self) -> sql::Result<bool> {
+        Ok(self.vault.database.read::<(i64,)>(sql!("SELECT device FROM sotto_records LIMIT 1")).await?.is_empty())
     }
 
-    /// Moves the ghost's store out of use, and returns every one of its stores that has been and still opens.
-    /// They are never deleted here: one that does not open today may hold the only copy of a key.
-    pub async fn set_aside(&self, ghost: &UserId) -> Result<Vec<SqliteCryptoStore>> {
-        let in_use = self.folder_of(ghost);
-        let aside = self.ghosts.with_file_name("set-aside").join(in_use.strip_prefix(&self.ghosts)?);
-        if in_use.exists() {
-            files::create_private_dir(&aside)?;
-            fs::rename(in_use, aside.join(hex::encode(rand::random::<[u8; 4]>())))?;
+    /// Sidecars with different recovery keys would keep replacing each other's secret storage.
+    pub async fn agree_on(&self, key: &RecoveryKey) -> Result<()> {
+        let agree = "UPDATE sotto_key_store SET recovery_key_name = $1
+            WHERE $2 = 1 OR COALESCE(recovery_key_name, $1) = $1";
+        let agreed = self.write(sql!(agree, key.name(), self.vault.database.is_alone())).await? == 1;
+        ensure!(agreed, "the running sidecars have another recovery key; copy recovery.key from one of them");
+        Ok(())
+    }
+
+    /// Makes this process the ghost's one writer, unless a live sidecar is. Whoever was can write no more.
+    pub async fn lease(&self, ghost: &UserId) -> sql::Result<Option<GhostStore>> {
+        let database = &self.vault.database;
+        let alive = if database.is_shared() { ALIVE } else { "SELECT 0" };
+        let take = format!(
+            "INSERT INTO sotto_devices VALUES ($1, $2, 0, $3, 1) ON CONFLICT (ghost_mxid, set_aside)
+            DO UPDATE SET owner = $3, epoch = sotto_devices.epoch + 1
+            WHERE COALESCE(sotto_devices.owner, $3) = $3 OR sotto_devices.owner NOT IN ({alive}) RETURNING device, epoch"
+        );
+        let mut turn = database.begin().await?;
+        let taken =
+            turn.all(sql!(take, rand::random_range(1..i64::MAX), ghost.as_str(), database.process)).await?.pop();
+        turn.commit_lazily().await?;
+        Ok(taken.map(|(device, epoch)| GhostStore::new(Records::new(self.vault.clone(), device, epoch))))
+    }
+
+    /// Lets any sidecar have the ghost.
+    pub async fn release(&self, ghost: &UserId) -> sql::Result<()> {
+        let release = "UPDATE sotto_devices SET owner = NULL WHERE ghost_mxid = $1 AND owner = $2";
+        if self.presence().is_some() {
+            self.write(sql!(release, ghost.as_str(), self.vault.database.process)).await?;
         }
-        let mut stores = Vec::new();
-        for folder in fs::read_dir(aside).into_iter().flatten().flatten() {
-            stores.extend(self.open_database(&folder.path()).await);
-        }
-        Ok(stores)
+        Ok(())
     }
 
-    pub fn delete(&self, ghost: &UserId) -> Result<()> {
-        match fs::remove_dir_all(self.folder_of(ghost)) {
-            Err(error) if error.kind() != ErrorKind::NotFound => Err(error).context("cannot delete the ghost's keys"),
-            _ => Ok(()),
-        }
+    /// The ghost's store, whoever owns it. It cannot be written.
+    pub async fn view(&self, ghost: &UserId) -> sql::Result<Option<GhostStore>> {
+        Ok(self
+            .views(sql!("SELECT device FROM sotto_devices WHERE ghost_mxid = $1 AND set_aside = 0", ghost.as_str()))
+            .await?
+            .pop())
     }
 
-    fn folder_of(&self, ghost: &UserId) -> PathBuf {
-        // Escaped, so that no user ID can name a path.
-        self.ghosts.join(url::form_urlencoded::byte_serialize(ghost.localpart().as_bytes()).collect::<String>())
+    /// Takes the ghost's store out of use, and returns every one of its stores that has been.
+    /// They are never deleted here, because one may hold the only copy of a key.
+    pub async fn set_aside(&self, ghost: &UserId) -> sql::Result<Vec<GhostStore>> {
+        let retire = "UPDATE sotto_devices SET set_aside = device, epoch = epoch + 1 WHERE ghost_mxid = $1";
+        self.write(sql!(retire, ghost.as_str())).await?;
+        self.views(sql!("SELECT device FROM sotto_devices WHERE ghost_mxid = $1", ghost.as_str())).await
     }
 
-    async fn open_database(&self, folder: &Path) -> Result<SqliteCryptoStore, OpenStoreError> {
-        let config = SqliteStoreConfig::new(folder).key(Some(self.key.expose_secret()));
-        SqliteCryptoStore::open_with_config(&config.pool_max_size(2).cache_size(256 << 10)).await
+    pub async fn delete(&self, ghost: &UserId) -> sql::Result<()> {
+        self.write(sql!("DELETE FROM sotto_devices WHERE ghost_mxid = $1 AND set_aside = 0", ghost.as_str()))
+            .await
+            .map(drop)
     }
-}
 
-fn read_key(path: &Path) -> Result<Option<StoreKey>> {
-    let text = match fs::read(path) {
-        Ok(text) => Zeroizing::new(text),
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        Err(error) => return Err(error).with_context(|| format!("cannot read {}", path.display())),
-    };
-    let mut key = StoreKey::default();
-    if hex::decode_to_slice(text.trim_ascii(), key.expose_secret_mut()).is_err() {
-        bail!("the store key {} is damaged: it must hold 64 hexadecimal digits and nothing else", path.display());
+    pub async fn close(&self) {
+        self.vault.database.close().await;
     }
-    Ok(Some(key))
-}
 
-fn create_key(path: &Path) -> Result<StoreKey> {
-    let key = StoreKey::init_with_mut(|key| rand::fill(key));
-    files::write_private(path, Zeroizing::new(hex::encode(key.expose_secret())).as_bytes())?;
-    Ok(key)
+    async fn views(&self, devices: sql::Sql) -> sql::Result<Vec<GhostStore>> {
+        let view = |(device,)| GhostStore::new(Records::new(self.vault.clone(), device, 0));
+        Ok(self.vault.database.read(devices).await?.into_iter().map(view).collect())
+    }
+
+    async fn write(&self, sql: sql::Sql) -> sql::Result<u64> {
+        let mut turn = self.vault.database.begin().await?;
+        let changed = turn.run(sql).await?;
+        turn.commit().await.map(|()| changed)
+    }
 }

@@ -30,7 +30,7 @@ use std::{sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
 use sotto_common::namespace::Namespace;
-use sqlx::{AnyConnection, AssertSqlSafe, Connection, Executor};
+use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
 use tempfile::TempDir;
 use tokio::sync::watch;
 
@@ -96,8 +96,8 @@ impl Fixture {
         let server = std::env::var("TEST_POSTGRES_URL")
             .expect("TEST_POSTGRES_URL is not set; tests/run starts a server and sets it");
         let name = format!("ledger_{}", rand::random::<u64>());
-        sqlx::any::install_default_drivers();
-        let mut admin = AnyConnection::connect(&format!("{server}/postgres")).await.unwrap();
+
+        let mut admin = PgConnection::connect(&format!("{server}/postgres")).await.unwrap();
         admin.execute(AssertSqlSafe(format!("CREATE DATABASE {name}"))).await.unwrap();
         Self::at(Location::Postgres(format!("{server}/{name}").into()), None).await
     }
@@ -116,7 +116,7 @@ impl Fixture {
 
     /// Opens the ledger as a new process, and returns the old one, which does not know that it was replaced.
     async fn replace_process(&mut self) -> Ledger {
-        self.ledger.withdraw().await;
+        self.ledger.database.withdraw().await;
         let successor = Ledger::open(&self.location, rules()).await.unwrap();
         std::mem::replace(&mut self.ledger, successor)
     }

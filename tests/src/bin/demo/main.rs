@@ -72,7 +72,7 @@ async fn run(options: &Options, python: &Python, folder: &Path) -> Result<()> {
         }
     };
     let port = free_port();
-    let mut sotto = Installation::init(folder, &format!("http://127.0.0.1:{port}"), None, &[]);
+    let mut sotto = Installation::init(folder, &format!("http://127.0.0.1:{port}"), &[]);
     let mut add = vec!["agent", "add", "demo", &agent_url];
     add.extend(options.allow_plain_http.then_some("--allow-plain-http"));
     let added = sotto.output("sotto", &add);

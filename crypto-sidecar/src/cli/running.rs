@@ -1,10 +1,12 @@
-//! `sotto-crypto identities` and `verify`.
+//! The commands that ask the running sidecar: `health`, `identities` and `verify`.
 
 use std::{io::stdin, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use sotto_common::layout::Layout;
-use sotto_proto::{IdentitiesRequest, Identity, VerifyRequest, verify_request::Move, verify_response::Stage};
+use sotto_proto::{
+    HealthRequest, IdentitiesRequest, Identity, VerifyRequest, verify_request::Move, verify_response::Stage,
+};
 use tokio::time::sleep;
 use tonic::Status;
 
@@ -12,6 +14,10 @@ use super::ghost_id;
 use crate::{config::Config, service::admin};
 
 const POLL: Duration = Duration::from_millis(300);
+
+pub async fn health(layout: &Layout) -> Result<()> {
+    admin::connect(&layout.crypto()).await?.health(HealthRequest {}).await.map(drop).map_err(plain)
+}
 
 pub async fn print_identities(layout: &Layout) -> Result<()> {
     let identities = admin::connect(&layout.crypto()).await?.identities(IdentitiesRequest {}).await.map_err(plain)?;
@@ -32,7 +38,7 @@ pub async fn print_identities(layout: &Layout) -> Result<()> {
 }
 
 /// The sidecar ends a verification that has had no answer for ten minutes.
-pub async fn run(layout: &Layout, ghost: &str, user: String) -> Result<()> {
+pub async fn verify(layout: &Layout, ghost: &str, user: String) -> Result<()> {
     let ghost = ghost_id(&Config::load(layout)?, ghost)?;
     let (mut sidecar, mut next) = (admin::connect(&layout.crypto()).await?, Move::Start);
     loop {

@@ -1,0 +1,49 @@
+//! The commands that look after the ledger as a whole.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use sotto_common::{
+    layout::Layout,
+    process,
+    sql::{Database, Location},
+};
+
+use crate::{
+    clock,
+    config::Config,
+    ledger::{Ledger, SCHEMA},
+};
+
+pub async fn back_up(layout: &Layout, file: &Path) -> Result<()> {
+    Database::inspect(&Config::load(layout)?.ledger, &SCHEMA).await?.back_up(file).await?;
+    println!("Wrote {}. It holds the prompts and answers that were in flight, so keep it private.", file.display());
+    Ok(())
+}
+
+pub async fn restore(layout: &Layout, file: &Path) -> Result<()> {
+    let config = Config::load(layout)?;
+    SCHEMA.restore(&config.ledger, file, async |copy| set_floor(&config, copy).await).await?;
+    println!("The ledger is restored. The one that it replaced is beside it; delete that once all is well.");
+    Ok(())
+}
+
+pub async fn restored(layout: &Layout) -> Result<()> {
+    let config = Config::load(layout)?;
+    set_floor(&config, &config.ledger).await
+}
+
+pub async fn move_to_postgres(layout: &Layout) -> Result<()> {
+    let (config, url) = (Config::load(layout)?, process::read_secret("The URL of an empty database")?);
+    println!("{}", SCHEMA.move_to_postgres(&config.ledger, &url, &layout.app_settings()).await?);
+    Ok(())
+}
+
+async fn set_floor(config: &Config, location: &Location) -> Result<()> {
+    let ledger = Ledger::open(location, config.rules().1).await?;
+    ensure!(ledger.is_alone(), "another sotto is using this ledger; stop every replica first");
+    let uncertain = ledger.set_restore_floor(clock::now()).await?;
+    ledger.close().await;
+    println!("Nothing sent before now will start. Jobs that may have run since the backup: {uncertain}.");
+    Ok(())
+}

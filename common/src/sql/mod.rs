@@ -1,0 +1,74 @@
+//! One way to SQLite and PostgreSQL, so that the ledger and the key store are each written once.
+
+mod copy;
+mod database;
+mod postgres;
+mod presence;
+mod relocate;
+mod schema;
+mod sqlite;
+mod statement;
+mod value;
+
+use std::path::PathBuf;
+
+pub use database::{Database, Turn};
+pub use presence::{ALIVE, Presence, Roll};
+pub use schema::Schema;
+use secrecy::{ExposeSecret, SecretString};
+pub use statement::Sql;
+use url::Url;
+pub use value::{Parameter, Row, Value};
+
+use crate::settings::Setting;
+
+/// Where a database is.
+#[derive(Clone, Debug)]
+pub enum Location {
+    /// A file, which one process writes.
+    Sqlite(PathBuf),
+    /// A server, which any number share.
+    Postgres(SecretString),
+}
+
+impl Setting for Location {
+    fn parse(text: &str) -> std::result::Result<Self, String> {
+        let url = SecretString::from(text);
+        match Url::parse(url.expose_secret()) {
+            Ok(parsed) if matches!(parsed.scheme(), "postgres" | "postgresql") => Ok(Self::Postgres(url)),
+            _ => Err("expected a URL like postgres://user:password@host/database; leave it out to use SQLite".into()),
+        }
+    }
+}
+
+/// After any of these, a commit may or may not have happened. None quotes a value.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// SQLite refused.
+    #[error("{0}")]
+    Sqlite(rusqlite::Error),
+    /// PostgreSQL refused, or the connection broke.
+    #[error("{0}")]
+    Postgres(sqlx::Error),
+    /// The connection was given up.
+    #[error("the database does not answer")]
+    NoAnswer,
+    /// A row is not what its reader expects.
+    #[error("a stored row is missing or damaged")]
+    Damaged,
+}
+
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        Self::Sqlite(error)
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        Self::Postgres(error)
+    }
+}
+
+/// A database's result.
+pub type Result<T> = std::result::Result<T, Error>;

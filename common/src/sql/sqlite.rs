@@ -1,0 +1,103 @@
+//! SQLite. Statements run on the caller's thread, since each takes less time than a hop to another would.
+//! Only the wait for the disk is handed off, and commits that come together share it.
+
+use std::{
+    fs::File,
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use rusqlite::{Connection, OpenFlags, types::ValueRef};
+use tokio::{sync::Mutex, task::spawn_blocking};
+
+use super::{Error, Result, Sql, Value, value::Rows};
+
+/// `secure_delete` overwrites cleared content. A reader of the file must not hold up the one writer for long.
+/// `synchronous` leaves out only the sync after a commit, which [`Log`] makes.
+const SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; \
+    PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY; PRAGMA busy_timeout = 100; SELECT 1 FROM sqlite_schema";
+/// Above the number of statements that either program has.
+const PREPARED_STATEMENTS: usize = 256;
+
+pub fn connect(path: &Path) -> Result<Connection> {
+    let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    connection.set_prepared_statement_cache_capacity(PREPARED_STATEMENTS);
+    Ok(connection.execute_batch(SETUP).map(|()| connection)?)
+}
+
+/// It never writes or checkpoints, so it is safe beside the owner.
+pub fn connect_to_read(path: &Path) -> Result<Connection> {
+    Ok(Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_ONLY)?)
+}
+
+pub fn run(connection: &Connection, sql: &Sql) -> Result<Rows> {
+    // To SQLite `$2` is a name, and `?2` the second parameter.
+    let mut statement = connection.prepare_cached(&sql.text.replace('$', "?"))?;
+    for (place, parameter) in (1..).zip(&sql.parameters) {
+        match parameter {
+            Value::Integer(number) => statement.raw_bind_parameter(place, number),
+            Value::Text(text) => statement.raw_bind_parameter(place, text),
+            Value::Bytes(bytes) => statement.raw_bind_parameter(place, bytes),
+        }?;
+    }
+    let (mut found, mut rows) = (statement.raw_query(), Rows::default());
+    while let Some(row) = found.next()? {
+        if rows.columns.is_empty() {
+            rows.columns = row.as_ref().column_names().into_iter().map(Into::into).collect();
+        }
+        rows.values.push((0..rows.columns.len()).map(|column| value(row.get_ref(column)?)).collect::<Result<_>>()?);
+    }
+    Ok(Rows { changed: connection.changes(), ..rows })
+}
+
+fn value(stored: ValueRef) -> Result<Value> {
+    Ok(match stored {
+        ValueRef::Null => Value::Text(None),
+        ValueRef::Integer(number) => Value::Integer(Some(number)),
+        ValueRef::Blob(bytes) => Value::Bytes(Some(bytes.into())),
+        text => Value::Text(Some(text.as_str().map_err(|_| Error::Damaged)?.into())),
+    })
+}
+
+/// The write-ahead log. It is read from its start, so a sync makes every earlier commit durable too.
+pub struct Log {
+    file: Arc<File>,
+    /// Both count the rows that the connection has changed.
+    committed: AtomicU64,
+    synced: Mutex<Option<u64>>,
+}
+
+impl Log {
+    /// The file stays the same for as long as a connection is open.
+    pub fn of(database: &Path) -> std::io::Result<Self> {
+        let mut path = database.canonicalize()?.into_os_string();
+        path.push("-wal");
+        Ok(Self { file: Arc::new(File::open(path)?), committed: AtomicU64::new(0), synced: Mutex::new(None) })
+    }
+
+    pub fn note_commit(&self, connection: &Connection) {
+        self.committed.store(connection.total_changes(), Ordering::Relaxed);
+    }
+
+    /// Returns once all that has been committed so far is on the disk.
+    pub async fn sync(&self) -> Result<()> {
+        let wanted = self.committed.load(Ordering::Relaxed);
+        let mut synced = self.synced.lock().await;
+        if *synced < Some(wanted) {
+            let (covered, file) = (self.committed.load(Ordering::Relaxed), self.file.clone());
+            let sync = move || {
+                // The kernel reports this once and drops the pages, so a second try would succeed and lie.
+                if let Err(error) = file.sync_data() {
+                    eprintln!("error: the disk did not take a commit, so nothing more is acknowledged: {error}");
+                    std::process::exit(1);
+                }
+            };
+            spawn_blocking(sync).await.map_err(|_| Error::NoAnswer)?;
+            *synced = Some(covered);
+        }
+        Ok(())
+    }
+}

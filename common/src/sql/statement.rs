@@ -1,0 +1,49 @@
+//! A statement and its parameters.
+
+use std::borrow::Cow;
+
+use super::Value;
+
+/// A few sizes only, so that each is prepared once.
+const BATCH_SIZES: [usize; 4] = [64, 16, 4, 1];
+
+/// Makes a [`Sql`](crate::sql::Sql) of a statement and its parameters `$1`, `$2` and so on.
+#[macro_export]
+macro_rules! sql {
+    ($statement:expr $(, $parameter:expr)* $(,)?) => {
+        $crate::sql::Sql { text: $statement.into(), parameters: $crate::values![$($parameter),*] }
+    };
+}
+
+/// Makes a list of [`Value`](crate::sql::Value)s.
+#[macro_export]
+macro_rules! values {
+    ($($parameter:expr),* $(,)?) => {
+        vec![$($crate::sql::Parameter::value(&$parameter)),*]
+    };
+}
+
+/// Its text is the program's own. Whatever comes from outside is a parameter.
+pub struct Sql {
+    /// In what the two dialects share.
+    pub text: Cow<'static, str>,
+    /// The first is `$1`.
+    pub parameters: Vec<Value>,
+}
+
+impl Sql {
+    /// The statements that between them put each of `rows`, in order, where `template` has `{rows}`.
+    pub fn batches(template: &str, rows: Vec<Vec<Value>>) -> impl Iterator<Item = Self> {
+        let mut rows = rows.into_iter();
+        std::iter::from_fn(move || {
+            let size = BATCH_SIZES.into_iter().find(|size| *size <= rows.len())?;
+            let (mut tuples, mut parameters) = (Vec::new(), Vec::new());
+            for row in rows.by_ref().take(size) {
+                let places: Vec<_> = (1..=row.len()).map(|place| format!("${}", parameters.len() + place)).collect();
+                tuples.push(format!("({})", places.join(",")));
+                parameters.extend(row);
+            }
+            Some(Self { text: template.replace("{rows}", &tuples.join(",")).into(), parameters })
+        })
+    }
+}

@@ -103,11 +103,15 @@ impl Setback {
     }
 
     pub fn delay(&self, earlier_failures: u32) -> Duration {
-        let asked = match self {
+        RETRY.delay(earlier_failures).max(self.retry_after().unwrap_or_default())
+    }
+
+    /// How long the homeserver asked to be left alone.
+    pub fn retry_after(&self) -> Option<Duration> {
+        match self {
             Self::Homeserver(error) => error.retry_after(),
             Self::Sidecar(error) => error.retry_after(),
             _ => None,
-        };
-        RETRY.delay(earlier_failures).max(asked.unwrap_or_default())
+        }
     }
 }

@@ -9,7 +9,7 @@ use tokio_util::sync::CancellationToken;
 use crate::{
     clock,
     context::{Context, Setback},
-    ledger::{self, Claimed, Leased, Queue, Work},
+    ledger::{self, Claimed, Leased, Work},
     model::Timestamp,
 };
 
@@ -37,9 +37,7 @@ pub async fn run<W, F>(
         let has_room = workers.len() < most && !stop.is_cancelled();
         if has_room && next_due.is_some_and(|due| due <= clock::now()) {
             let claim = async {
-                if W::QUEUE == Queue::Jobs {
-                    fail_point("pre_claim").await;
-                }
+                fail_point(W::QUEUE.table()).await;
                 if in_doubt {
                     ledger.release_abandoned(W::QUEUE, &running.values().copied().collect(), clock::now()).await?;
                 }
@@ -55,7 +53,8 @@ pub async fn run<W, F>(
                 let worker = workers.spawn(async move {
                     let Err(setback) = work(context.clone(), leased).await else { return Ok(()) };
                     tracing::warn!(queue = ?W::QUEUE, row = lease.id, failures = lease.failures, "postponed: {setback}");
-                    context.ledger.postpone(lease, clock::now() + setback.delay(lease.failures), clock::now()).await
+                    let (until, may_be_hurried) = (clock::now() + setback.delay(lease.failures), setback.retry_after().is_none());
+                    context.ledger.postpone(lease, until, may_be_hurried, clock::now()).await
                 });
                 running.insert(worker.id(), lease.id);
             }

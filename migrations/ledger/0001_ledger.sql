@@ -2,7 +2,8 @@
 -- Only the columns named prompt, content and file ever hold message content.
 --
 -- A table with lease columns is a work queue. A row is claimed once due_at has passed, and every
--- later write by its worker must name the same lease_owner and lease_generation.
+-- later write by its worker must name the same lease_owner and lease_generation. A postponed row may_be_hurried
+-- unless the homeserver asked for the wait.
 
 CREATE TABLE bridge_ledger (
     id INTEGER PRIMARY KEY CHECK (id = 1),
@@ -45,6 +46,7 @@ CREATE TABLE bridge_memberships (
     crowded_at BIGINT,
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
+    may_be_hurried BIGINT NOT NULL DEFAULT 1,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
     UNIQUE (room_id, ghost_mxid)
@@ -99,7 +101,6 @@ CREATE TABLE bridge_encrypted_intake (
     deadline BIGINT NOT NULL,
     attempts BIGINT NOT NULL DEFAULT 0 CHECK (attempts BETWEEN 0 AND 1000),
     next_attempt_at BIGINT NOT NULL,
-    keyless_since BIGINT,
     -- Set when some targets are admitted and others wait, so that a later attempt is no replay.
     index_recorded_at BIGINT,
     CHECK ((state = 'awaiting_key') = (terminal_reason IS NULL))
@@ -154,6 +155,7 @@ CREATE TABLE bridge_delegations (
     -- NULL while the job waits for its conversation or for its reply to be sent.
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
+    may_be_hurried BIGINT NOT NULL DEFAULT 1,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
     UNIQUE (matrix_event_id, ghost_mxid),
@@ -192,6 +194,7 @@ CREATE TABLE bridge_cancel_requests (
     target_event_id TEXT NOT NULL,
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
+    may_be_hurried BIGINT NOT NULL DEFAULT 1,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
     UNIQUE (room_id, sender_mxid, target_event_id)
@@ -234,6 +237,7 @@ CREATE TABLE bridge_outbox (
     delay_id TEXT,
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
+    may_be_hurried BIGINT NOT NULL DEFAULT 1,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
     CHECK ((content IS NULL) = (due_at IS NULL)),

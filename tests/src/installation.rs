@@ -152,6 +152,15 @@ impl Installation {
         self.appservice.serving(&format!("{}/readyz", self.url)).await;
     }
 
+    /// Restarts the program that has these fail points, so that it stops at them in this life and no later one.
+    pub async fn arm(&mut self, fail_points: &str) {
+        let is_sidecars = ["room_key", "seal"].iter().any(|start| fail_points.starts_with(start));
+        if is_sidecars { &mut self.sidecar } else { &mut self.appservice }.kill();
+        self.set("fail_points", fail_points);
+        self.start().await;
+        self.set("fail_points", "");
+    }
+
     pub fn kill(&mut self) {
         self.appservice.kill();
         self.sidecar.kill();

@@ -3,6 +3,7 @@
 //! Its helpers panic when something is wrong, so that a test reads as a story.
 #![recursion_limit = "256"]
 
+pub mod checker;
 pub mod installation;
 pub mod person;
 pub mod process;

@@ -9,10 +9,10 @@ use matrix_sdk::{
     Client, ClientBuilder, Room, SessionMeta, SessionTokens,
     authentication::matrix::MatrixSession,
     config::{StoreConfig, SyncSettings},
-    deserialized_responses::TimelineEvent,
+    deserialized_responses::{TimelineEvent, VerificationLevel, VerificationState},
     encryption::CrossSigningResetAuthType,
     ruma::{
-        EventId, RoomId, UserId,
+        EventId, RoomId, TransactionId, UserId,
         api::client::uiaa::{AuthData, MatrixUserIdentifier, Password, UserIdentifier},
         events::room::member::MembershipState,
         serde::Raw,
@@ -227,7 +227,11 @@ impl Person {
 
     /// Sends a message as a client does: encrypted if the room is.
     pub async fn post(&self, room: &str, content: Value) -> String {
-        self.room(room).send_raw("m.room.message", content).await.unwrap().response.event_id.into()
+        // As a client does through an outage, under one transaction ID.
+        let (room, transaction) = (self.room(room), TransactionId::new());
+        let send =
+            async || room.send_raw("m.room.message", content.clone()).with_transaction_id(&transaction).await.ok();
+        until("the message to be sent", send).await.response.event_id.into()
     }
 
     /// Sends an event encrypted, even of a type that the client would send in the clear.
@@ -266,6 +270,39 @@ impl Person {
         Heard::new(room, &self.room(room).event(&EventId::parse(event).unwrap(), None).await.unwrap())
     }
 
+    /// Every message of the room, oldest first: as the homeserver has it, and as this client can read it now.
+    pub async fn history(&self, room: &str) -> Vec<(Value, Heard)> {
+        let (mut history, mut from) = (Vec::new(), String::new());
+        loop {
+            let page =
+                self.call(Method::GET, &format!("rooms/{room}/messages?dir=f&limit=500{from}"), Value::Null).await;
+            for stored in page["chunk"].as_array().unwrap().iter().filter(|event| event.get("state_key").is_none()) {
+                let raw = Raw::new(stored).unwrap();
+                let read = match self.room(room).decrypt_event(raw.cast_ref_unchecked(), None).await {
+                    Ok(read) if stored["type"] == "m.room.encrypted" => read,
+                    _ => TimelineEvent::from_plaintext(raw.cast_unchecked()),
+                };
+                history.push((stored.clone(), Heard::new(room, &read)));
+            }
+            match page["end"].as_str() {
+                Some(end) => from = format!("&from={end}"),
+                None => return history,
+            }
+        }
+    }
+
+    /// Whether the client would show the event with no warning: cross-signed, if not yet verified by emoji.
+    pub async fn trusts(&self, heard: &Heard) -> bool {
+        let event = self.room(&heard.room).event(&EventId::parse(heard.id()).unwrap(), None).await.unwrap();
+        event.encryption_info().unwrap().verification_state
+            == VerificationState::Unverified(VerificationLevel::UnverifiedIdentity)
+    }
+
+    /// Has the client look at the user's devices as they are now.
+    pub async fn looks_up(&self, user: &str) {
+        self.client.encryption().request_user_identity(&UserId::parse(user).unwrap()).await.unwrap();
+    }
+
     pub async fn devices_of(&self, user: &str) -> Value {
         self.keys_of(user).await["device_keys"][user].take()
     }
@@ -299,6 +336,11 @@ impl Person {
     pub async fn hears(&self, room: &str, sender: &str, text: &str) -> Heard {
         let find = async || self.heard(room, sender).into_iter().find(|heard| heard.text().contains(text));
         until(&format!("{sender} to say {text:?}"), find).await
+    }
+
+    pub async fn hears_reply(&self, room: &str, sender: &str, event: &str) -> Heard {
+        let find = async || self.heard(room, sender).into_iter().find(|heard| heard.replies_to() == Some(event));
+        until(&format!("{sender} to reply to {event}"), find).await
     }
 
     pub fn room(&self, room: &str) -> Room {

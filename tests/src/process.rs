@@ -35,6 +35,14 @@ impl Process {
         Self { command, log: log.into(), child: None }
     }
 
+    /// Has `wrapper` run the command, from its next start.
+    pub fn wrap(&mut self, wrapper: &[&str]) {
+        let mut wrapped = Command::new(wrapper[0]);
+        wrapped.args(&wrapper[1..]).arg(self.command.get_program()).args(self.command.get_args());
+        wrapped.envs(self.command.get_envs().filter_map(|(key, value)| Some((key, value?))));
+        self.command = wrapped;
+    }
+
     /// Does nothing if it is running.
     pub fn start(&mut self) {
         if self.exit_status().is_some() || self.child.is_none() {

@@ -1,6 +1,10 @@
 //! An HTTP proxy that records every request, and shows the faults that a real server cannot be made to.
 
-use std::sync::{Arc, LazyLock, Mutex};
+use std::{
+    future::pending,
+    sync::{Arc, LazyLock, Mutex, OnceLock},
+    time::Duration,
+};
 
 use axum::{
     Router,
@@ -12,7 +16,7 @@ use axum::{
 };
 use bytes::Bytes;
 use serde_json::Value;
-use tokio::{net::TcpListener, runtime::Runtime};
+use tokio::{net::TcpListener, runtime::Runtime, time::sleep};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{http, process::free_port, until};
@@ -26,12 +30,29 @@ pub enum Fault {
     Hold,
     /// Pass the request on, and answer 502 whatever came back.
     LoseResponse,
+    /// Neither pass the request on nor answer it.
+    Stall,
+    /// Pass the request on, and never answer it.
+    Mute,
+    Delay(Duration),
+    /// Pass the request on now, and again after this long.
+    Repeat(Duration),
+    /// Acknowledge the request now, and pass it on after this long.
+    Late(Duration),
+    /// Whichever fault the function picks, if any. It may change the request too.
+    Pick(Arc<Picker>),
 }
+
+pub type Picker = dyn Fn(&mut Seen) -> Option<Fault> + Send + Sync;
 
 impl Fault {
     /// Acknowledge the request, and drop it.
     pub fn swallow() -> Self {
         Self::Answer(200, r#"{"event_id": "$swallowed"}"#.into())
+    }
+
+    pub fn slow_down(wait: Duration) -> Self {
+        Self::Answer(429, format!(r#"{{"errcode": "M_LIMIT_EXCEEDED", "retry_after_ms": {}}}"#, wait.as_millis()))
     }
 
     pub fn outage() -> Self {
@@ -45,6 +66,8 @@ pub struct Seen {
     pub uri: String,
     pub headers: HeaderMap,
     pub body: Bytes,
+    /// Of the response from upstream, if the request was passed on in its turn.
+    pub status: Arc<OnceLock<StatusCode>>,
 }
 
 impl Seen {
@@ -155,7 +178,10 @@ impl Shared {
     async fn forward(&self, seen: &Seen) -> Response {
         let request = self.http.request(seen.method.clone(), format!("{}{}", self.upstream.lock().unwrap(), seen.uri));
         match request.headers(seen.headers.clone()).body(seen.body.clone()).send().await {
-            Ok(response) => axum::http::Response::from(response).map(Body::new),
+            Ok(response) => {
+                let _ = seen.status.set(response.status());
+                axum::http::Response::from(response).map(Body::new)
+            }
             Err(_) => StatusCode::BAD_GATEWAY.into_response(),
         }
     }
@@ -166,23 +192,40 @@ async fn relay(State(shared): State<Arc<Shared>>, request: Request) -> Response 
     head.headers.remove(header::CONTENT_LENGTH);
     head.headers.remove(header::TRANSFER_ENCODING);
     let Ok(body) = to_bytes(body, usize::MAX).await else { return StatusCode::BAD_REQUEST.into_response() };
-    let seen = Seen { method: head.method, uri: head.uri.to_string(), headers: head.headers, body };
+    let mut seen =
+        Seen { method: head.method, uri: head.uri.to_string(), headers: head.headers, body, status: Arc::default() };
     shared.seen.lock().unwrap().push(seen.clone());
     let applies = |rule: &&Arc<Active>| !rule.lifted.is_cancelled() && seen.matches(&rule.pattern);
     let Some(rule) = shared.rules.lock().unwrap().iter().find(applies).cloned() else {
         return shared.forward(&seen).await;
     };
-    if let Fault::LoseResponse = rule.fault {
+    let fault = match &rule.fault {
+        Fault::Pick(pick) => pick(&mut seen),
+        fault => Some(fault.clone()),
+    };
+    if let Some(Fault::LoseResponse | Fault::Mute) = fault {
         shared.forward(&seen).await;
     }
     rule.caught.lock().unwrap().push(seen.clone());
-    match &rule.fault {
-        Fault::Answer(status, body) => (StatusCode::from_u16(*status).unwrap(), body.clone()).into_response(),
-        Fault::Redirect(url) => Redirect::temporary(url).into_response(),
-        Fault::LoseResponse => StatusCode::BAD_GATEWAY.into_response(),
-        Fault::Hold => {
-            rule.lifted.cancelled().await;
-            shared.forward(&seen).await
-        }
+    if let Some(Fault::Repeat(after) | Fault::Late(after)) = fault {
+        let is_late = matches!(fault, Some(Fault::Late(_)));
+        let (shared, seen) = (shared.clone(), Seen { status: Arc::default(), ..seen.clone() });
+        tokio::spawn(async move {
+            sleep(after).await;
+            while shared.forward(&seen).await.status().is_server_error() && is_late {
+                sleep(Duration::from_millis(500)).await;
+            }
+        });
     }
+    match fault {
+        Some(Fault::Answer(status, body)) => return (StatusCode::from_u16(status).unwrap(), body).into_response(),
+        Some(Fault::Late(_)) => return "{}".into_response(),
+        Some(Fault::Redirect(url)) => return Redirect::temporary(&url).into_response(),
+        Some(Fault::LoseResponse) => return StatusCode::BAD_GATEWAY.into_response(),
+        Some(Fault::Stall | Fault::Mute) => pending().await,
+        Some(Fault::Hold) => rule.lifted.cancelled().await,
+        Some(Fault::Delay(delay)) => sleep(delay).await,
+        Some(Fault::Repeat(_) | Fault::Pick(_)) | None => {}
+    }
+    shared.forward(&seen).await
 }

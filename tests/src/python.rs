@@ -50,9 +50,9 @@ impl Python {
     }
 
     /// Starts an agent from this folder, and returns it with its address.
-    pub async fn agent(&self, module: &str, folder: &Path) -> (Process, String) {
+    pub async fn agent(&self, module: &str, options: &[&str], folder: &Path) -> (Process, String) {
         let (port, mut command) = (free_port(), self.module(module));
-        command.arg(port.to_string());
+        command.arg(port.to_string()).args(options);
         let (mut agent, url) = (Process::new(command, &folder.join("agent.log")), format!("http://127.0.0.1:{port}"));
         agent.start();
         agent.serving(&format!("{url}/.well-known/agent-card.json")).await;

@@ -48,7 +48,7 @@ async fn servers() -> &'static Servers {
             push_ports.iter().enumerate().map(|(slot, port)| register(&folder, slot, *port)).collect();
         let (synapse, (agent, agent_url)) = tokio::join!(
             Synapse::start(&python, &folder, free_port(), &registrations),
-            python.agent("scripted_agent", &folder)
+            python.agent("scripted_agent", &[], &folder)
         );
         let (synapse_url, next_slot) = (synapse.url.clone(), AtomicUsize::new(0));
         Servers {

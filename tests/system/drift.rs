@@ -6,7 +6,7 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use sotto_tests::{eventually, http, installation::IDENTITY, person::Person, proxy::Fault, world::World};
 
-use crate::recovery::{recover, recovery_key, sees_new_device};
+use crate::recovery::{recover, recovery_key};
 
 async fn finds(w: &World, finding: &str) {
     eventually(finding, async || w.sotto.audit(IDENTITY).iter().any(|record| record["finding"] == finding)).await;
@@ -84,7 +84,7 @@ async fn a_deleted_device_stops_that_ghost_alone_until_it_is_recovered() {
     let key = recovery_key(&w);
     assert!(String::from_utf8(recover(&mut w, &key).stdout).unwrap().contains(&format!("{healthy} needs no recovery")));
     w.sotto.start().await;
-    sees_new_device(&w, &owner).await;
+    owner.looks_up(&w.ghost).await;
     w.answered(&owner, &room, "after").await;
     assert_eq!(
         w.sotto.key_store("SELECT ghost_mxid FROM sotto_devices WHERE set_aside <> 0").await,

@@ -9,10 +9,7 @@ use sotto_tests::{
     synapse::{Federation, Synapse},
 };
 
-use crate::{
-    ENVELOPES, KEYLESS,
-    trust::{NO_WARNING, verdict},
-};
+use crate::{ENVELOPES, KEYLESS};
 
 #[tokio::test]
 async fn an_allowed_person_on_another_homeserver_is_answered_and_neither_server_can_read_it() {
@@ -37,7 +34,7 @@ async fn an_allowed_person_on_another_homeserver_is_answered_and_neither_server_
             &[],
             Some(Federation { own_port: away_port, peer_port: home_port })
         ),
-        python.agent("scripted_agent", folder),
+        python.agent("scripted_agent", &[], folder),
     );
     sotto.run("sotto", &["agent", "add", "a", &agent_url, "--allow", &format!("@partner:{away_name}")]);
     sotto.start().await;
@@ -45,7 +42,7 @@ async fn an_allowed_person_on_another_homeserver_is_answered_and_neither_server_
     let (ghost, partner) = (format!("@agent-a:{home_name}"), Person::register_strict(&away.url, "partner").await);
     let room = partner.room_with(std::slice::from_ref(&ghost), true).await;
     partner.mention(&room, &ghost, "/say-acrossmarker").await;
-    assert_eq!(verdict(&partner, &partner.hears(&room, &ghost, "said-acrossmarker.").await).await, NO_WARNING);
+    assert!(partner.trusts(&partner.hears(&room, &ghost, "said-acrossmarker.").await).await);
     for server in [&home, &away] {
         assert!(
             files_holding(&server.folder, "acrossmarker").is_empty()

@@ -2,7 +2,6 @@
 
 use std::process::Output;
 
-use matrix_sdk::ruma::UserId;
 use reqwest::Method;
 use serde_json::json;
 use sotto_tests::{
@@ -14,10 +13,7 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{
-    JOBS,
-    trust::{NO_WARNING, verdict},
-};
+use crate::JOBS;
 
 /// Stops the sidecar and runs `sotto-crypto recover`.
 pub fn recover(w: &mut World, key: &str) -> Output {
@@ -27,11 +23,6 @@ pub fn recover(w: &mut World, key: &str) -> Output {
 
 pub fn recovery_key(w: &World) -> String {
     w.sotto.run("sotto-crypto", &["recovery-key"])
-}
-
-/// Waits until the person's client has seen the ghost's devices as they are now.
-pub async fn sees_new_device(w: &World, person: &Person) {
-    person.client.encryption().request_user_identity(&UserId::parse(&w.ghost).unwrap()).await.unwrap();
 }
 
 #[tokio::test]
@@ -67,9 +58,9 @@ async fn a_full_loss_is_refused_then_recovered_under_the_same_identity_and_a_pen
     let recovered = recover(&mut w, &key);
     assert!(recovered.status.success() && String::from_utf8(recovered.stderr).unwrap().contains("room keys"));
 
-    sees_new_device(&w, &strict).await;
+    strict.looks_up(&w.ghost).await;
     w.sotto.start().await;
-    assert_eq!(verdict(&strict, &strict.hears(&room, &w.ghost, "said-pending.").await).await, NO_WARNING);
+    assert!(strict.trusts(&strict.hears(&room, &w.ghost, "said-pending.").await).await);
     let now = strict.devices_of(&w.ghost).await;
     assert!(now.as_object().unwrap().len() == 1 && now != devices && strict.master_key_of(&w.ghost).await == master);
 
@@ -99,7 +90,7 @@ async fn reset_is_the_last_resort_and_only_it_replaces_an_identity() {
     assert!(w.sotto.refused("sotto-crypto", &["reset", "a"]).contains("--discard-keys"));
     w.sotto.run("sotto-crypto", &["reset", "a", "--discard-keys"]);
     w.sotto.start().await;
-    sees_new_device(&w, &owner).await;
+    owner.looks_up(&w.ghost).await;
     w.answered(&owner, &room, "anew").await;
     assert_ne!(owner.master_key_of(&w.ghost).await, master);
 }

@@ -1,55 +1,9 @@
 //! An answer appears once, and never in the clear.
 
 use serde_json::json;
-use sotto_tests::{
-    installation::DELEGATION,
-    pause,
-    person::{Person, megolm},
-    proxy::Fault,
-    world::World,
-};
+use sotto_tests::{installation::DELEGATION, pause, person::megolm, proxy::Fault, world::World};
 
 use crate::JOBS;
-
-/// Leaves an answer that the homeserver has accepted but Sotto has not recorded, and kills Sotto.
-async fn sent_but_unrecorded(w: &mut World, owner: &Person, room: &str) -> (String, String) {
-    w.answered(owner, room, "warm").await;
-    let _lost = w.homeserver.inject("PUT /send/", Fault::LoseResponse);
-    let asked = owner.mention(room, &w.ghost, "/say-once").await;
-    let answer = owner.hears(room, &w.ghost, "said-once.").await;
-    w.sotto.kill();
-    w.homeserver.forget();
-    (asked, answer.original_id().into())
-}
-
-#[tokio::test]
-async fn a_resend_under_the_same_device_is_deduplicated_even_by_a_restarted_synapse() {
-    let (mut w, mut synapse) = World::with_own_synapse().await;
-    let (owner, room) = w.room().await;
-    let (asked, answer) = sent_but_unrecorded(&mut w, &owner, &room).await;
-    synapse.restart().await;
-    w.sotto.start().await;
-    assert_eq!(w.sotto.audited(DELEGATION, &asked).await["reply_event_id"], answer);
-    assert!(!w.homeserver.seen("PUT /send/").is_empty() && w.homeserver.seen("/messages senders").is_empty());
-    w.kept_its_promises(&owner).await;
-}
-
-#[tokio::test]
-async fn after_a_day_or_under_a_new_device_the_room_is_searched_and_nothing_is_resent() {
-    for has_new_device in [false, true] {
-        let mut w = World::start().await;
-        let (owner, room) = w.room().await;
-        let (asked, answer) = sent_but_unrecorded(&mut w, &owner, &room).await;
-        if has_new_device {
-            w.sotto.run("sotto-crypto", &["reset", &w.ghost, "--discard-keys"]);
-        } else {
-            w.sotto.ledger("UPDATE bridge_outbox SET first_attempt_at = first_attempt_at - 86400000").await;
-        }
-        w.sotto.start().await;
-        assert_eq!(w.sotto.audited(DELEGATION, &asked).await["reply_event_id"], answer);
-        assert!(w.homeserver.seen("PUT /send/").is_empty());
-    }
-}
 
 #[tokio::test]
 async fn a_stored_answer_waits_for_the_sidecar_and_is_sealed_when_it_is_sent() {

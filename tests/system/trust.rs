@@ -5,32 +5,19 @@ use std::{
     process::{Child, Stdio},
 };
 
-use matrix_sdk::{
-    deserialized_responses::{VerificationLevel, VerificationState},
-    encryption::verification::SasVerification,
-    ruma::{EventId, UserId},
-};
+use matrix_sdk::{encryption::verification::SasVerification, ruma::UserId};
 use reqwest::Method;
 use sotto_tests::{
     eventually,
     installation::{DELEGATION, IDENTITY, INTAKE},
     pause,
-    person::{Heard, Person, mention},
+    person::{Person, mention},
     proxy::Fault,
     until,
     world::World,
 };
 
 use crate::ENVELOPES;
-
-/// What the person's client makes of the sender of `heard`.
-pub async fn verdict(person: &Person, heard: &Heard) -> VerificationState {
-    let event = person.room(&heard.room).event(&EventId::parse(heard.id()).unwrap(), None).await.unwrap();
-    event.encryption_info().unwrap().verification_state.clone()
-}
-
-/// Cross-signed, and only waiting for the person to compare emoji. Clients show no warning for it.
-pub const NO_WARNING: VerificationState = VerificationState::Unverified(VerificationLevel::UnverifiedIdentity);
 
 async fn is_refused(w: &World, person: &Person, room: &str) {
     let asked = person.mention(room, &w.ghost, "/say-never").await;
@@ -43,7 +30,7 @@ async fn a_strict_client_talks_to_a_fresh_ghost_with_no_warning() {
     let w = World::start().await;
     let strict = Person::register_strict(&w.synapse_url, &w.name("strict")).await;
     let room = strict.room_with(&w.ghosts, true).await;
-    assert_eq!(verdict(&strict, &w.answered(&strict, &room, "strict").await).await, NO_WARNING);
+    assert!(strict.trusts(&w.answered(&strict, &room, "strict").await).await);
     let printed = w.sotto.run("sotto-crypto", &["identities"]).replace(' ', "");
     assert!(printed.contains(&w.ghost) && printed.contains(&strict.master_key_of(&w.ghost).await));
 }

@@ -12,7 +12,7 @@ use axum::{
     routing::{get, post, put},
 };
 use secrecy::ExposeSecret;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json, value::RawValue};
 use sha2::{Digest, Sha256};
 use sotto_common::fail_point;
@@ -74,21 +74,30 @@ async fn authenticate(State(context): State<Arc<Context>>, request: Request, nex
     Err(Refusal::WrongToken)
 }
 
+/// `None` if it is malformed. Boxed, so that millions of those take little memory.
+struct Pushed(Option<Box<Event>>);
+
+impl<'de> Deserialize<'de> for Pushed {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
+        <&RawValue>::deserialize(json).map(|json| Self(Event::parse(json.get()).map(Box::new)))
+    }
+}
+
 async fn transaction(
     State(context): State<Arc<Context>>,
     Path(id): Path<String>,
     body: Body,
 ) -> Result<Json<Value>, Refusal> {
     #[derive(Deserialize)]
-    struct Wire<'a> {
-        #[serde(borrow)]
-        events: Vec<&'a RawValue>,
+    struct Wire {
+        events: Vec<Pushed>,
     }
 
     let body = to_bytes(body, MAX_TRANSACTION_BYTES).await.map_err(|_| Refusal::TooLarge)?;
     let wire: Wire = serde_json::from_slice(&body).map_err(|_| Refusal::NotATransaction)?;
-    let events: Vec<_> = wire.events.iter().filter_map(|event| Event::parse(event.get())).collect();
-    let (well_formed, malformed) = (events.len(), wire.events.len() - events.len());
+    let pushed = wire.events.len();
+    let events: Vec<_> = wire.events.into_iter().filter_map(|Pushed(event)| Some(*event?)).collect();
+    let (well_formed, malformed) = (events.len(), pushed - events.len());
     let is_storable = id.len() <= MAX_TRANSACTION_ID_BYTES && !id.contains(char::is_control);
     let id = if is_storable { id } else { digest(&[&id]) };
     let transaction = Transaction { id, body_sha256: hex::encode(Sha256::digest(&body)), events };

@@ -144,17 +144,16 @@ impl Commit<'_> {
         Ok(keyless >= self.rules.limits.keyless_share().into())
     }
 
-    async fn keep_waiting(&mut self, Attempt { envelope, opened, next }: &Attempt) -> Result<bool> {
+    async fn keep_waiting(&mut self, Attempt { envelope, opened, .. }: &Attempt) -> Result<bool> {
         self.ledger.ciphertexts.forget(&envelope.matrix_event_id);
         let (attempts, next_attempt_at) = envelope.after_attempt(self.now);
         let wait = sql!(
             "UPDATE bridge_encrypted_intake SET attempts = $2, next_attempt_at = $3,
-                 keyless_since = COALESCE(keyless_since, $4), index_recorded_at = COALESCE(index_recorded_at, $5)
+                 index_recorded_at = COALESCE(index_recorded_at, $4)
              WHERE matrix_event_id = $1 AND terminal_reason IS NULL",
             &envelope.matrix_event_id,
             attempts,
             next_attempt_at,
-            (*next == Next::AwaitKey).then_some(self.now),
             opened.as_ref().map(|_| self.now),
         );
         Ok(self.run(wait).await? == 1)

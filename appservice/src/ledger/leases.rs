@@ -21,7 +21,7 @@ pub enum Queue {
 impl Queue {
     pub const ALL: [Self; 4] = [Self::Memberships, Self::CancelRequests, Self::Jobs, Self::Outbox];
 
-    pub(super) fn table(self) -> &'static str {
+    pub fn table(self) -> &'static str {
         match self {
             Self::Memberships => "bridge_memberships",
             Self::CancelRequests => "bridge_cancel_requests",
@@ -105,13 +105,15 @@ impl Ledger {
         if is_final_word { commit.finish().await } else { commit.finish_lazily().await }.map(|()| claimed)
     }
 
-    /// Gives a row back after a failed attempt, to be claimed again at `until`.
-    pub async fn postpone(&self, lease: Lease, until: Timestamp, now: Timestamp) -> Result<()> {
+    /// Gives a row back after a failed attempt, to be claimed again at `until`, or by [`Self::retry_now`].
+    pub async fn postpone(&self, lease: Lease, until: Timestamp, may_be_hurried: bool, now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;
         // A cancel must not wait out the backoff of the polls that failed before it.
         let is_overtaken = lease.queue == Queue::Jobs && commit.has_pending_control(lease.id).await?;
         let until = if is_overtaken { until.min(now + LONGEST_WAIT_WITH_A_CONTROL) } else { until };
         commit.release(lease, Some(until), lease.failures.saturating_add(1)).await?;
+        let mark = format!("UPDATE {} SET may_be_hurried = $2 WHERE id = $1", lease.queue.table());
+        commit.run(sql!(mark, lease.id, may_be_hurried)).await?;
         commit.finish().await
     }
 
@@ -132,7 +134,10 @@ impl Ledger {
     pub async fn retry_now(&self, now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;
         for queue in Queue::ALL {
-            let hurry = format!("UPDATE {} SET due_at = $1 WHERE due_at > $1 AND failures > 0", queue.table());
+            let hurry = format!(
+                "UPDATE {} SET due_at = $1 WHERE due_at > $1 AND failures > 0 AND may_be_hurried = 1",
+                queue.table()
+            );
             commit.run(sql!(hurry, now)).await?;
             commit.wakes.queue(queue);
         }

@@ -1,10 +1,12 @@
-//! Retention, scrubbing and the health probe.
+//! Retention, scrubbing, the clock and the health probe.
 
 use std::time::Duration;
 
-use super::{Ledger, Result};
+use super::{Ledger, Queue, Result, signals::Wakes};
 use crate::model::Timestamp;
 
+/// Between replicas.
+const CLOCK_SKEW: Duration = Duration::from_secs(5);
 /// How long an unused conversation keeps its A2A context.
 const CONVERSATIONS_LAST: Duration = Duration::from_hours(30 * 24);
 
@@ -30,6 +32,29 @@ impl Ledger {
         self.write(sql!("DELETE FROM bridge_conversations WHERE used_at < $1", now - CONVERSATIONS_LAST))
             .await
             .map(drop)
+    }
+
+    /// After the clock was set back, work that was due in a moment would wait until it had caught up again.
+    pub async fn follow_the_clock_back(&self, now: Timestamp) -> Result<()> {
+        let mut commit = self.begin(now).await?;
+        for queue in Queue::ALL {
+            commit.run(sql!(format!("UPDATE {} SET due_at = $1 WHERE due_at > $1", queue.table()), now)).await?;
+        }
+        let envelopes = "UPDATE bridge_encrypted_intake SET next_attempt_at = $1, received_at = $1, deadline = $2
+            WHERE terminal_reason IS NULL AND next_attempt_at > $1";
+        commit.run(sql!(envelopes, now, now + self.rules.limits.key_wait)).await?;
+        let jobs = "UPDATE bridge_delegations SET received_at = $1, turn_began_at = $1 WHERE ended_at IS NULL AND received_at > $1";
+        commit.run(sql!(jobs, now)).await?;
+        commit.run(sql!("DELETE FROM bridge_rate_limits")).await?;
+        commit.finish().await?;
+        self.signals.raise(Wakes::everything(self.rooms_with_envelopes().await?));
+        Ok(())
+    }
+
+    /// Whether the ledger has been written at a time that is still well ahead.
+    pub async fn is_ahead_of(&self, now: Timestamp) -> Result<bool> {
+        let ahead = sql!("SELECT 1 FROM bridge_transactions WHERE received_at > $1 LIMIT 1", now + CLOCK_SKEW);
+        Ok(!self.read::<(i64,)>(ahead).await?.is_empty())
     }
 
     /// Removes cleared content from SQLite's files. Returns false if it has to be tried again.

@@ -25,7 +25,8 @@ pub async fn deliver(context: Arc<Context>, message: Leased<Outgoing>) -> Result
     let is_hopeless = match outgoing.kind {
         Kind::Pin | Kind::Arm => message.lease.failures >= MAX_FAILURES_OF_AN_EXTRA,
         Kind::Notice => outgoing.created_at + NOTICES_LAST < clock::now(),
-        _ => outgoing.created_at + context.config.limits.retention < clock::now(),
+        // A homeserver that is away says nothing about this message, however long that lasts.
+        _ => outgoing.created_at + context.config.limits.retention < clock::now() && *context.is_caught_up.borrow(),
     };
     let delivery = match attempt(&context, outgoing).await {
         Ok(delivery) => delivery,

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 
-use crate::{clock, context::Context, telemetry::audit};
+use crate::{clock, context::Context, dispatch::insist, telemetry::audit};
 
 /// Lets a burst of commits share one chore, and keeps it off the path of an answer.
 const GATHER_AUDIT: Duration = Duration::from_millis(250);
@@ -49,4 +49,18 @@ pub async fn purge(context: Arc<Context>) {
 
 pub async fn attend(context: Arc<Context>) {
     context.ledger.attend().await;
+}
+
+pub async fn follow_the_clock(context: Arc<Context>) {
+    // It may have been set while the process was down.
+    if !context.ledger.is_ahead_of(clock::now()).await.unwrap_or_default() {
+        clock::set_back().await;
+    }
+    loop {
+        tracing::warn!("the clock has been set back, so all waiting work is due now");
+        if let Err(error) = insist(|| context.ledger.follow_the_clock_back(clock::now())).await {
+            tracing::error!("{error}");
+        }
+        clock::set_back().await;
+    }
 }

@@ -68,6 +68,7 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     background.spawn(housekeeping::write_audit(context.clone()));
     background.spawn(housekeeping::scrub(context.clone()));
     background.spawn(housekeeping::purge(context.clone()));
+    background.spawn(housekeeping::follow_the_clock(context.clone()));
     background.spawn(async { drop(metrics.await) });
     background.spawn(async { drop(admin.await) });
     tracing::info!(%listen, agents = context.config.agents.len(), "the appservice is listening");

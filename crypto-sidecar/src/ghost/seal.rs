@@ -56,6 +56,7 @@ struct Settings {
 
 impl Ghost {
     pub async fn seal(&mut self, event: SealEvent) -> Result<SealResponse, Fault> {
+        sotto_common::fail_point("seal").await;
         let room = &event.audience.room;
         let (recipients, settings) = self.prepare(&event.audience).await?;
         // Always, and last: the machine panics if it has to encrypt with a session that is spent.

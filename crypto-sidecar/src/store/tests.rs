@@ -50,6 +50,8 @@ async fn reopen(name: &str, on_postgres: bool, clear: bool) -> GhostStore {
 
 macro_rules! conformance {
     ($database:ident, $on_postgres:literal) => {
+        // The suite names features of its own crate.
+        #[allow(unexpected_cfgs)]
         mod $database {
             async fn get_store(name: &str, _: Option<&str>, clear: bool) -> super::GhostStore {
                 super::reopen(name, $on_postgres, clear).await

@@ -67,7 +67,7 @@ async fn run(options: &Options, python: &Python, folder: &Path) -> Result<()> {
     let (_agent, agent_url, script) = match &options.agent {
         Some(url) => (None, url.clone(), &["Hello! What can you do?"][..]),
         None => {
-            let (agent, url) = python.agent("demo_agent", folder).await;
+            let (agent, url) = python.agent("demo_agent", &[], folder).await;
             (Some(agent), url, &SCRIPT[..])
         }
     };

@@ -1,6 +1,10 @@
 //! What every stage works with, and what can get in its way.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::HashSet,
+    sync::{Arc, MutexGuard, PoisonError},
+    time::Duration,
+};
 
 use sotto_common::backoff::Backoff;
 use tokio::sync::{Mutex, watch};
@@ -41,12 +45,14 @@ pub struct Context {
     pub sidecars_changed: watch::Sender<()>,
     /// Marked changed by each transaction.
     pub pushed: watch::Sender<()>,
+    /// The settings file as it was last read.
+    settings_text: std::sync::Mutex<Option<Vec<u8>>>,
     /// No new work starts once this is cancelled.
     pub draining: CancellationToken,
 }
 
 impl Context {
-    pub async fn new(config: Config) -> anyhow::Result<Self> {
+    pub async fn new(config: Config, settings_text: Option<Vec<u8>>) -> anyhow::Result<Self> {
         let (agents, rules) = config.rules();
 
         Ok(Self {
@@ -62,9 +68,14 @@ impl Context {
             is_caught_up: Default::default(),
             sidecars_changed: Default::default(),
             pushed: Default::default(),
+            settings_text: settings_text.into(),
             draining: Default::default(),
             config,
         })
+    }
+
+    pub fn settings_text(&self) -> MutexGuard<'_, Option<Vec<u8>>> {
+        self.settings_text.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn agent(&self, ghost: &UserId) -> Option<Arc<Agent>> {

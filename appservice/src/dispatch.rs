@@ -54,7 +54,7 @@ pub async fn run<W, F>(
                     let Err(setback) = work(context.clone(), leased).await else { return Ok(()) };
                     tracing::warn!(queue = ?W::QUEUE, row = lease.id, failures = lease.failures, "postponed: {setback}");
                     let (until, may_be_hurried) = (clock::now() + setback.delay(lease.failures), setback.retry_after().is_none());
-                    context.ledger.postpone(lease, until, may_be_hurried, clock::now()).await
+                    context.ledger.postpone(lease, until, may_be_hurried, &setback.to_string(), clock::now()).await
                 });
                 running.insert(worker.id(), lease.id);
             }

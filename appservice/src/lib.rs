@@ -16,6 +16,8 @@ mod context;
 mod delegate;
 mod derive;
 mod dispatch;
+#[cfg(any(test, feature = "fuzzing"))]
+pub mod fuzzing;
 mod homeserver;
 mod intake;
 mod ledger;

@@ -3,13 +3,14 @@
 use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
     io::{ErrorKind, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    net::SocketAddr,
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
     path::Path,
 };
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use tempfile::NamedTempFile;
-use tokio::net::UnixListener;
+use tokio::net::{TcpListener, UnixListener};
 
 /// Makes a folder, and its parents, that only its owner can enter.
 pub fn create_private_dir(path: &Path) -> Result<()> {
@@ -17,17 +18,29 @@ pub fn create_private_dir(path: &Path) -> Result<()> {
     made.with_context(|| format!("cannot create {}", path.display()))
 }
 
-/// Writes a file at mode 0600, whole or not at all, and durably.
+/// Writes a file, whole or not at all, and durably. A new one has mode 0600, and an old one keeps its mode and owner.
 pub fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
     let write = || -> Result<()> {
         let folder = path.parent().context("the path has no folder")?;
         let mut draft = NamedTempFile::new_in(folder)?;
+        if let Ok(old) = fs::metadata(path) {
+            fchown(draft.as_file(), Some(old.uid()), Some(old.gid()))?;
+            draft.as_file().set_permissions(old.permissions())?;
+        }
         draft.write_all(contents)?;
         draft.as_file().sync_all()?;
         draft.persist(path)?;
         Ok(File::open(folder)?.sync_all()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Reads a file that holds one secret, without what an editor puts around it.
+pub fn read_secret(path: &Path) -> Result<String> {
+    let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let secret = text.trim_start_matches('\u{feff}').trim();
+    ensure!(!secret.is_empty(), "{} is empty", path.display());
+    Ok(secret.into())
 }
 
 /// Opens a file for its lock or its mode alone, creating it empty at mode 0600.
@@ -46,6 +59,11 @@ pub fn lock(path: &Path, holder: &str) -> Result<File> {
         }
         Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
     }
+}
+
+/// Listens at the address that `setting` gives.
+pub async fn bind(address: SocketAddr, setting: &str) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (the setting `{setting}`)"))
 }
 
 /// Listens at `path`, for the owner and the group. The caller holds the lock that makes an old socket stale.

@@ -88,11 +88,16 @@ impl Transport {
 
     /// Starts a request to `/_matrix/<api>/<path>`. Each segment of `path` is escaped.
     pub fn request(&self, method: Method, api: &str, path: &[&str]) -> RequestBuilder {
+        self.anonymous(method, api, path).header(AUTHORIZATION, self.authorization.clone())
+    }
+
+    /// The same, without the token.
+    pub fn anonymous(&self, method: Method, api: &str, path: &[&str]) -> RequestBuilder {
         let mut url = self.base.clone();
         if let Ok(mut segments) = url.path_segments_mut() {
             segments.pop_if_empty().push("_matrix").extend(api.split('/')).extend(path);
         }
-        self.http.request(method, url).header(AUTHORIZATION, self.authorization.clone())
+        self.http.request(method, url)
     }
 }
 

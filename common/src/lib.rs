@@ -2,6 +2,7 @@
 
 pub mod backoff;
 pub mod body;
+pub mod commands;
 mod fail_point;
 pub mod files;
 pub mod homeserver;
@@ -11,6 +12,7 @@ pub mod namespace;
 pub mod process;
 pub mod settings;
 pub mod sql;
+pub mod trace;
 pub mod walls;
 
 pub use fail_point::fail_point;

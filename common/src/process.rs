@@ -12,9 +12,16 @@ use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::{filter::Targets, fmt, prelude::*};
 
+/// The media type of both processes' metrics.
+pub const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const MAX_SECRET_BYTES: usize = 4_096;
 /// For the disk, name lookups and standard output. Each thread keeps memory of its own.
 const MAX_BLOCKING_THREADS: usize = 8;
+
+/// What a command was asked about does not exist. Its exit code is 3, where other failures have 1 and misuse has 2.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NotFound(pub String);
 
 /// Runs a command to its end, and reports its failure on standard error.
 pub fn run(command: impl Future<Output = Result<()>>) -> ExitCode {
@@ -34,7 +41,7 @@ pub fn run(command: impl Future<Output = Result<()>>) -> ExitCode {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error:#}");
-            ExitCode::FAILURE
+            ExitCode::from(if error.is::<NotFound>() { 3 } else { 1 })
         }
     }
 }

@@ -3,15 +3,17 @@
 --
 -- A table with lease columns is a work queue. A row is claimed once due_at has passed, and every
 -- later write by its worker must name the same lease_owner and lease_generation. A postponed row may_be_hurried
--- unless the homeserver asked for the wait.
+-- unless the homeserver asked for the wait, and its setback says why it waits.
 
 CREATE TABLE bridge_ledger (
     id INTEGER PRIMARY KEY CHECK (id = 1),
     -- Set by a restore: nothing sent before it starts.
     floor_at BIGINT NOT NULL,
-    probed_at BIGINT NOT NULL
+    probed_at BIGINT NOT NULL,
+    -- Live envelopes and jobs. Counting them in each commit would slow intake just when it is behind.
+    used_slots BIGINT NOT NULL
 );
-INSERT INTO bridge_ledger VALUES (1, 0, 0);
+INSERT INTO bridge_ledger VALUES (1, 0, 0, 0);
 
 CREATE TABLE bridge_ghosts (
     ghost_mxid TEXT NOT NULL PRIMARY KEY,
@@ -47,6 +49,7 @@ CREATE TABLE bridge_memberships (
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
     may_be_hurried BIGINT NOT NULL DEFAULT 1,
+    setback TEXT,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
     UNIQUE (room_id, ghost_mxid)
@@ -156,6 +159,7 @@ CREATE TABLE bridge_delegations (
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
     may_be_hurried BIGINT NOT NULL DEFAULT 1,
+    setback TEXT,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
     UNIQUE (matrix_event_id, ghost_mxid),
@@ -168,6 +172,7 @@ CREATE TABLE bridge_delegations (
 CREATE INDEX bridge_delegations_due ON bridge_delegations (due_at, id) WHERE due_at IS NOT NULL;
 CREATE INDEX bridge_delegations_live ON bridge_delegations (room_id) WHERE ended_at IS NULL;
 CREATE INDEX bridge_delegations_turn ON bridge_delegations (conversation, id) WHERE ended_at IS NULL;
+CREATE INDEX bridge_delegations_trouble ON bridge_delegations (id) WHERE state IN ('ambiguous', 'dead');
 CREATE INDEX bridge_delegations_latest ON bridge_delegations (conversation, id);
 
 -- What is to be told to a job's agent, under the job's lease and at most once.
@@ -195,6 +200,7 @@ CREATE TABLE bridge_cancel_requests (
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
     may_be_hurried BIGINT NOT NULL DEFAULT 1,
+    setback TEXT,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
     UNIQUE (room_id, sender_mxid, target_event_id)
@@ -238,6 +244,7 @@ CREATE TABLE bridge_outbox (
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
     may_be_hurried BIGINT NOT NULL DEFAULT 1,
+    setback TEXT,
     lease_owner BIGINT,
     lease_generation BIGINT NOT NULL DEFAULT 0,
     CHECK ((content IS NULL) = (due_at IS NULL)),
@@ -252,6 +259,20 @@ CREATE TABLE bridge_rate_limits (
     bucket TEXT NOT NULL PRIMARY KEY,
     -- In microseconds: when the bucket will be full again.
     full_at BIGINT NOT NULL
+);
+
+-- Counted only where there is a budget. Days are since the Unix epoch, by UTC.
+CREATE TABLE bridge_budgets (
+    room_id TEXT NOT NULL,
+    ghost_mxid TEXT NOT NULL,
+    day BIGINT NOT NULL,
+    used BIGINT NOT NULL,
+    PRIMARY KEY (room_id, ghost_mxid, day)
+);
+
+-- Ended jobs that an operator has looked at. A job's own row cannot change once it has ended.
+CREATE TABLE bridge_dismissals (
+    job_id BIGINT NOT NULL PRIMARY KEY REFERENCES bridge_delegations ON DELETE CASCADE
 );
 
 -- Records wait here, from the commit that they describe until they are written out.

@@ -13,6 +13,7 @@ It is served at `/`, and at `/VERSION-BINDING` and `/VERSION-BINDING-stream` for
 | /quirks-X   | echoes the prompt, thinks aloud, and says `said-X.` twice              |
 | /lines-N    | answers N numbered lines                                               |
 | /hex-H      | answers the text whose UTF-8 is H                                      |
+| /halves-H-H | streams two such texts, five seconds apart                             |
 | /parts-X    | answers with data, a link, a text file and a program                   |
 | /mirror     | sends back the files that it was sent                                  |
 | /empty      | completes its task with nothing                                        |
@@ -84,6 +85,11 @@ class Scripted(AgentExecutor):
                     await task.add_artifact([new.new_text_part(f"c{number} ")], "text", append=number > 0)
                     await asyncio.sleep(0.1)
                 await task.add_artifact(parts, "text", append=True)
+                return await task.complete()
+            case "halves":
+                await task.add_artifact([new.new_text_part(bytes.fromhex(arguments[0]).decode())], "text")
+                await asyncio.sleep(5)
+                await task.add_artifact([new.new_text_part(bytes.fromhex(arguments[1]).decode())], "text", append=True)
                 return await task.complete()
             case "work":
                 await asyncio.sleep(int(arguments[0]))

@@ -13,6 +13,7 @@ use sqlx::{AnyConnection, AssertSqlSafe, Connection, Executor, Row};
 
 use crate::{
     process::{Process, free_port, run_to_end},
+    schemas,
     synapse::SERVER_NAME,
     until,
 };
@@ -22,8 +23,11 @@ pub const INTAKE: &str = "fgentic.encrypted_intake.v1";
 pub const IDENTITY: &str = "fgentic.identity.v1";
 pub const TRANSACTION: &str = "fgentic.appservice_transaction.v1";
 
-/// A program that was built beside the running test or demo.
+/// A program that was built beside the running test or demo, or installed in `TEST_PROGRAMS`.
 pub fn program(name: &str) -> Command {
+    if let Some(installed) = env::var_os("TEST_PROGRAMS") {
+        return Command::new(Path::new(&installed).join(name));
+    }
     let running = env::current_exe().unwrap();
     let built = running.ancestors().skip(1).take(2).map(|folder| folder.join(name)).find(|path| path.is_file());
     Command::new(built.unwrap_or_else(|| panic!("{name} is not built; tests/run builds it")))
@@ -79,6 +83,17 @@ impl Installation {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    pub fn json(&self, arguments: &[&str]) -> Value {
+        serde_json::from_slice(&self.output("sotto", &[arguments, &["--json"]].concat()).stdout).unwrap()
+    }
+
+    /// Edits a file of the installation, and returns what it held.
+    pub fn edit(&self, file: &str, change: impl FnOnce(&str) -> String) -> String {
+        let before = fs::read_to_string(self.dir.join(file)).unwrap();
+        fs::write(self.dir.join(file), change(&before)).unwrap();
+        before
+    }
+
     /// Runs a command that must fail, and returns its error.
     pub fn refused(&self, name: &str, arguments: &[&str]) -> String {
         let output = self.output(name, arguments);
@@ -95,8 +110,7 @@ impl Installation {
 
     /// Adds lines to the end of sotto.toml, which is the table of the agent that was added last.
     pub fn append_settings(&self, lines: &str) {
-        let path = self.dir.join("app/sotto.toml");
-        fs::write(&path, format!("{}{lines}\n", fs::read_to_string(&path).unwrap())).unwrap();
+        self.edit("app/sotto.toml", |settings| format!("{settings}{lines}\n"));
     }
 
     /// Starts another appservice on this ledger and sidecar, from a folder of its own. Returns it and its address.
@@ -171,12 +185,14 @@ impl Installation {
         self.start().await;
     }
 
+    /// Each is checked against its JSON Schema.
     pub fn audit(&self, schema: &str) -> Vec<Value> {
         let output = if schema == IDENTITY { &self.sidecar } else { &self.appservice }.output();
         let lines = output.split_inclusive('\n').filter(|line| line.ends_with('\n'));
         lines
             .map(|line| serde_json::from_str::<Value>(line).unwrap())
             .filter(|record| record["audit_schema"] == schema)
+            .inspect(|record| assert_eq!(schemas::check(schema, record), Ok(()), "{record}"))
             .collect()
     }
 

@@ -9,6 +9,7 @@ pub mod person;
 pub mod process;
 pub mod proxy;
 pub mod python;
+pub mod schemas;
 pub mod synapse;
 pub mod world;
 
@@ -18,6 +19,7 @@ use matrix_sdk_crypto::vodozemac::megolm::MegolmMessage;
 use serde_json::Value;
 use tokio::time::{Instant, sleep};
 
+pub const CHECKOUT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
 /// Far above what anything takes on an idle machine. No test passes or fails by being fast.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -1,9 +1,6 @@
 //! A person, on a `matrix-sdk` client.
 
-use std::{
-    sync::{Arc, Mutex},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use matrix_sdk::{
     Client, ClientBuilder, Room, SessionMeta, SessionTokens,
@@ -25,10 +22,11 @@ use matrix_sdk_crypto::{
 };
 use reqwest::Method;
 use serde_json::{Value, json};
+use tokio::{sync::watch, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
-    eventually, http,
+    PATIENCE, eventually, http,
     proxy::{Fault, Proxy, Rule},
     until,
 };
@@ -86,7 +84,7 @@ pub struct Person {
     pub wire: Proxy,
     token: String,
     keys: Arc<MemoryStore>,
-    timeline: Arc<Mutex<Vec<Heard>>>,
+    timeline: watch::Sender<Vec<Heard>>,
     syncing: AbortOnDropHandle<()>,
 }
 
@@ -150,7 +148,7 @@ impl Person {
         client.restore_session(MatrixSession { meta, tokens }).await.unwrap();
         // The first sync publishes the device's keys.
         client.sync_once(SyncSettings::new().timeout(Duration::ZERO)).await.unwrap();
-        let timeline = Arc::<Mutex<Vec<Heard>>>::default();
+        let timeline = watch::Sender::default();
         let syncing = AbortOnDropHandle::new(tokio::spawn(sync(client.clone(), timeline.clone())));
         Self { id, device, client, wire, token, keys, timeline, syncing }
     }
@@ -317,7 +315,7 @@ impl Person {
     }
 
     pub fn timeline(&self) -> Vec<Heard> {
-        self.timeline.lock().unwrap().clone()
+        self.timeline.borrow().clone()
     }
 
     /// The messages of `sender` so far.
@@ -336,6 +334,14 @@ impl Person {
     pub async fn hears(&self, room: &str, sender: &str, text: &str) -> Heard {
         let find = async || self.heard(room, sender).into_iter().find(|heard| heard.text().contains(text));
         until(&format!("{sender} to say {text:?}"), find).await
+    }
+
+    /// Returns the moment that anyone has said exactly this.
+    pub async fn hears_at_once(&self, text: &str) {
+        let (mut timeline, is_said) = (self.timeline.subscribe(), |timeline: &Vec<Heard>| {
+            timeline.iter().rev().any(|heard| heard.text() == text)
+        });
+        timeout(PATIENCE, timeline.wait_for(is_said)).await.unwrap().unwrap();
     }
 
     pub async fn hears_reply(&self, room: &str, sender: &str, event: &str) -> Heard {
@@ -379,7 +385,7 @@ pub fn edit(original: &str, new: Value) -> Value {
     })
 }
 
-async fn sync(client: Client, timeline: Arc<Mutex<Vec<Heard>>>) {
+async fn sync(client: Client, timeline: watch::Sender<Vec<Heard>>) {
     let filter = serde_json::from_value(json!({ "room": { "timeline": { "limit": 200 } } })).unwrap();
     let settings = SyncSettings::new()
         .filter(matrix_sdk::ruma::api::client::sync::sync_events::v3::Filter::FilterDefinition(filter));
@@ -389,7 +395,9 @@ async fn sync(client: Client, timeline: Arc<Mutex<Vec<Heard>>>) {
             continue;
         };
         for (room, news) in synced.rooms.joined {
-            timeline.lock().unwrap().extend(news.timeline.events.iter().map(|event| Heard::new(room.as_str(), event)));
+            timeline.send_modify(|timeline| {
+                timeline.extend(news.timeline.events.iter().map(|event| Heard::new(room.as_str(), event)))
+            });
         }
     }
 }

@@ -26,6 +26,8 @@ pub enum Fault {
     /// Answer this, and do not pass the request on.
     Answer(u16, String),
     Redirect(String),
+    /// Answer `{}` as this server.
+    Software(&'static str),
     /// Pass the request on only once the rule is lifted.
     Hold,
     /// Pass the request on, and answer 502 whatever came back.
@@ -219,6 +221,7 @@ async fn relay(State(shared): State<Arc<Shared>>, request: Request) -> Response 
     }
     match fault {
         Some(Fault::Answer(status, body)) => return (StatusCode::from_u16(status).unwrap(), body).into_response(),
+        Some(Fault::Software(name)) => return ([(header::SERVER, name)], "{}").into_response(),
         Some(Fault::Late(_)) => return "{}".into_response(),
         Some(Fault::Redirect(url)) => return Redirect::temporary(&url).into_response(),
         Some(Fault::LoseResponse) => return StatusCode::BAD_GATEWAY.into_response(),

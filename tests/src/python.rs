@@ -49,6 +49,20 @@ impl Python {
         command
     }
 
+    /// Runs `module` to its end, in `folder`.
+    pub fn run(&self, module: &str, folder: &Path) {
+        let mut command = Command::new(&self.0);
+        assert!(
+            command
+                .args(["-B", "-m", module])
+                .env("PYTHONPATH", SOURCES)
+                .current_dir(folder)
+                .status()
+                .unwrap()
+                .success()
+        );
+    }
+
     /// Starts an agent from this folder, and returns it with its address.
     pub async fn agent(&self, module: &str, options: &[&str], folder: &Path) -> (Process, String) {
         let (port, mut command) = (free_port(), self.module(module));

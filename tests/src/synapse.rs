@@ -3,7 +3,6 @@
 use std::{
     fs,
     path::{Path, PathBuf},
-    process::{Child, Stdio},
 };
 
 use serde_json::json;
@@ -23,12 +22,6 @@ impl Federation {
     pub fn name(port: u16) -> String {
         format!("{SERVER_NAME}:{port}")
     }
-}
-
-/// Waiting would close the child's standard input, which ends it early.
-fn wait_tethered(mut child: Child) {
-    let _tether = child.stdin.take();
-    assert!(child.wait().unwrap().success());
 }
 
 pub struct Synapse {
@@ -79,7 +72,7 @@ impl Synapse {
             settings[limit] = unlimited.clone();
         }
         if let Some(Federation { own_port, peer_port }) = federation {
-            python.module("certificate").current_dir(&folder).stdin(Stdio::piped()).spawn().map(wait_tethered).unwrap();
+            python.run("certificate", &folder);
             let federating = json!({
                 "server_name": Federation::name(own_port),
                 "tls_certificate_path": "server.pem",

@@ -25,7 +25,7 @@ use crate::{
 };
 
 /// Synapse reads registrations only at start, so each test takes one that was made beforehand.
-const SLOTS: usize = 200;
+const SLOTS: usize = 230;
 
 struct Servers {
     folder: PathBuf,

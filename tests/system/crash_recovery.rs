@@ -8,7 +8,7 @@ use sotto_tests::{
     installation::{DELEGATION, INTAKE, TRANSACTION, query},
     megolm_index,
     person::{Person, mention, replying},
-    proxy::Fault,
+    proxy::{Fault, Seen},
     world::World,
 };
 
@@ -36,14 +36,17 @@ impl Scene {
 
     async fn in_world(w: World) -> Self {
         let (owner, room) = w.room().await;
-        let warm = owner.mention(&room, &w.ghost, "/say-warm").await;
-        let answer = w.sotto.audited(DELEGATION, &warm).await["reply_event_id"].take();
-        w.agent.forget();
         let scene = Self { w, owner, room };
-        let last = scene.owner.hears(&scene.room, &scene.w.ghost, "said-warm.").await;
-        assert_eq!(answer, last.original_id());
-        eventually("the answer's echo", async || scene.pushed(last.id())).await;
+        scene.settle("warm").await;
         scene
+    }
+
+    /// One more answer, which is then forgotten.
+    async fn settle(&self, tag: &str) {
+        self.w.sotto.audited(DELEGATION, &self.ask(&format!("/say-{tag}")).await).await;
+        let answer = self.owner.hears(&self.room, &self.w.ghost, &format!("said-{tag}.")).await;
+        eventually("the answer's echo", async || self.pushed(answer.id())).await;
+        self.w.agent.forget();
     }
 
     async fn ask(&self, prompt: &str) -> String {
@@ -99,10 +102,12 @@ async fn ledger_committed_pre_ack() {
     s.w.sotto.appservice.kill();
     assert_eq!((s.state_of(ENVELOPES, &asked).await, s.pushed(&asked)), (vec!["awaiting_key".into()], false));
     s.recovers(&asked, "ok", 1, "said-once.").await;
-    eventually("the retry to be acknowledged", async || s.pushed(&asked)).await;
-    let pushes = s.w.pushes.seen(&asked);
-    let (first, retry) = (&pushes[0], pushes.last().unwrap());
-    assert!(first.uri == retry.uri && first.body != retry.body && s.w.sotto.audit(TRANSACTION).is_empty());
+    let first = s.w.pushes.seen(&asked).remove(0);
+    let is_retry = |push: &Seen| {
+        push.uri == first.uri && push.body != first.body && push.status.get().is_some_and(|status| *status == 200)
+    };
+    eventually("the retry to be acknowledged", async || s.w.pushes.seen(&asked).iter().any(is_retry)).await;
+    assert!(s.w.sotto.audit(TRANSACTION).is_empty());
 }
 
 #[tokio::test]
@@ -206,7 +211,7 @@ async fn accepted_unrecorded(s: &mut Scene, kind: &str, text: &str) {
     // The event is encrypted, so the ledger has to say which it is.
     let ledger = s.w.sotto.ledger_url.clone();
     let find = format!("SELECT marker FROM bridge_outbox WHERE kind = '{kind}'");
-    let is_it = move |send: &mut sotto_tests::proxy::Seen| {
+    let is_it = move |send: &mut Seen| {
         let markers = tokio::task::block_in_place(|| tokio::runtime::Handle::current().block_on(query(&ledger, &find)));
         markers.concat().iter().any(|marker| send.uri.contains(marker)).then_some(Fault::Mute)
     };
@@ -297,6 +302,7 @@ async fn reply_survives(boundary: Boundary, meanwhile: Meanwhile) {
     };
     let mut s = Scene::in_world(w).await;
     let leaver = s.w.guest("leaver", &s.owner, &s.room).await;
+    s.settle("shared").await;
     if boundary == Boundary::Persisted {
         s.w.sotto.arm(OUTBOX).await;
     }

@@ -6,13 +6,14 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use reqwest::{Client, Method};
 use serde::Deserialize;
 use sotto_common::body::{self, BodyError};
 use tokio::time::Instant;
 use url::Url;
 
-use super::{dialect::Dialect, link::Link};
+use super::{dialect::Dialect, link::Link, signature};
 use crate::model::{UserId, agent::Agent};
 
 const MAX_CARD_BYTES: usize = 1 << 20;
@@ -20,6 +21,8 @@ const MAX_ICON_BYTES: usize = 1 << 20;
 const MAX_LABEL_CHARS: usize = 128;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 const FRESH_FOR: Duration = Duration::from_mins(5);
+/// How long an agent whose card has stopped verifying can still be called.
+const PINNED_FRESH_FOR: Duration = Duration::from_secs(10);
 
 #[derive(Debug, thiserror::Error)]
 pub enum CardError {
@@ -27,6 +30,8 @@ pub enum CardError {
     Unreachable(String),
     #[error("the agent's card is unusable: {0}")]
     Unusable(&'static str),
+    #[error("the agent is quarantined, because its card does not verify: {0}")]
+    Unverified(String),
     #[error("the agent's credentials are unusable: {0:#}")]
     Credentials(anyhow::Error),
 }
@@ -144,7 +149,7 @@ impl Cache {
         let cards = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(cached) = cards().get(&agent.ghost)
             && Arc::ptr_eq(&cached.agent, agent)
-            && cached.fetched_at.elapsed() < FRESH_FOR
+            && cached.fetched_at.elapsed() < if agent.card_keys.is_some() { PINNED_FRESH_FOR } else { FRESH_FOR }
         {
             return Ok(cached.card.clone());
         }
@@ -158,7 +163,14 @@ impl Cache {
 }
 
 async fn fetch(http: &Client, agent: &Agent) -> Result<Card, CardError> {
-    let link = Arc::new(Link::new(http, agent).map_err(CardError::Credentials)?);
+    let link = Arc::new(Link::new(http, &agent.url, &agent.credentials).map_err(CardError::Credentials)?);
+    let read = |json: Bytes| match &agent.card_keys {
+        Some(keys) => {
+            let signed = signature::verify(&json, keys).map_err(CardError::Unverified)?;
+            Card::read(signed.to_string().as_bytes(), &agent.url, &link)
+        }
+        None => Card::read(&json, &agent.url, &link),
+    };
     let mut unusable = CardError::Unusable("none was found; give its address with `card` (`--card`)");
     for url in places(agent) {
         let response = link.request(Method::GET, url).timeout(FETCH_TIMEOUT).send().await;
@@ -169,13 +181,13 @@ async fn fetch(http: &Client, agent: &Agent) -> Result<Card, CardError> {
             status @ (429 | 500..) => return Err(CardError::Unreachable(format!("HTTP {status}"))),
             _ => continue,
         }
-        unusable =
-            match body::read_capped(response, MAX_CARD_BYTES).await.map(|json| Card::read(&json, &agent.url, &link)) {
-                Ok(Ok(card)) => return Ok(card),
-                Ok(Err(error)) => error,
-                Err(BodyError::TooLarge(_)) => CardError::Unusable("it is over 1 MiB"),
-                Err(error @ BodyError::CutOff) => return Err(CardError::Unreachable(error.to_string())),
-            };
+        unusable = match body::read_capped(response, MAX_CARD_BYTES).await.map(read) {
+            Ok(Ok(card)) => return Ok(card),
+            Ok(Err(error @ CardError::Unverified(_))) => return Err(error),
+            Ok(Err(error)) => error,
+            Err(BodyError::TooLarge(_)) => CardError::Unusable("it is over 1 MiB"),
+            Err(error @ BodyError::CutOff) => return Err(CardError::Unreachable(error.to_string())),
+        };
     }
     Err(unusable)
 }
@@ -196,4 +208,19 @@ fn places(agent: &Agent) -> Vec<Url> {
         url
     };
     paths.map(at_path).collect()
+}
+
+/// Whatever a card says, every address that comes of it is at the configured origin.
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn read_card(json: &[u8]) {
+    static CONFIGURED: std::sync::LazyLock<Option<(Url, Arc<Link>)>> = std::sync::LazyLock::new(|| {
+        let (url, client) = (Url::parse("http://y").ok()?, super::link::client().tls_certs_only([]).build().ok()?);
+        Some((url.clone(), Arc::new(Link::new(&client, &url, &Default::default()).ok()?)))
+    });
+    assert!(CONFIGURED.is_some());
+    if let Some((url, link)) = &*CONFIGURED
+        && let Ok(card) = Card::read(json, url, link)
+    {
+        assert!(card.icon.iter().chain([&card.endpoint]).all(|address| address.origin() == url.origin()));
+    }
 }

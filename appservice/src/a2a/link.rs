@@ -7,10 +7,10 @@ use reqwest::{
     Certificate, Client, ClientBuilder, Identity, Method, RequestBuilder,
     header::{HeaderMap, HeaderValue},
 };
-use sotto_common::homeserver::http_client;
+use sotto_common::{files, homeserver::http_client};
 use url::{Origin, Url};
 
-use crate::model::agent::{Agent, Credentials, Header, SecretSource};
+use crate::model::agent::{Credentials, Header, SecretSource};
 
 /// Under the five seconds after which common servers close an idle connection. A call that met such
 /// a close could not be told from one that was received.
@@ -30,8 +30,8 @@ pub struct Link {
 
 impl Link {
     /// No error here quotes a secret.
-    pub fn new(shared: &Client, agent: &Agent) -> Result<Self> {
-        let Credentials { headers, ca, client_certificate } = &agent.credentials;
+    pub fn new(shared: &Client, url: &Url, credentials: &Credentials) -> Result<Self> {
+        let Credentials { headers, ca, client_certificate } = credentials;
         let headers = headers.iter().map(|header| Ok((header.name.clone(), value(header)?))).collect::<Result<_>>()?;
         let trusting = || -> Result<ClientBuilder> {
             let Some(ca) = ca else { return Ok(client()) };
@@ -47,7 +47,7 @@ impl Link {
             }
             None => anonymous.clone(),
         };
-        Ok(Self { origin: agent.url.origin(), headers, own, anonymous })
+        Ok(Self { origin: url.origin(), headers, own, anonymous })
     }
 
     pub fn is_own(&self, url: &Url) -> bool {
@@ -68,14 +68,12 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 
 fn value(Header { name, prefix, source }: &Header) -> Result<HeaderValue> {
     let secret = match source {
-        SecretSource::File(path) => {
-            fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?
-        }
+        SecretSource::File(path) => files::read_secret(path)?,
         SecretSource::Variable(variable) => {
             env::var(variable).map_err(|_| anyhow!("the variable {variable} is not set"))?
         }
     };
-    let secret = Some(secret.trim_start_matches('\u{feff}').trim()).filter(|secret| !secret.is_empty());
+    let secret = Some(secret.trim()).filter(|secret| !secret.is_empty());
     let value = secret.and_then(|secret| HeaderValue::try_from(format!("{prefix}{secret}")).ok());
     let mut value = value.with_context(|| format!("the value for the header {name} is not one line of text"))?;
     value.set_sensitive(true);

@@ -3,17 +3,23 @@
 mod card;
 mod dialect;
 mod link;
+mod signature;
 mod wire;
 
 use std::{sync::Arc, time::Duration};
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub use card::read_card;
 pub use card::{Card, CardError};
 pub use dialect::Ask;
 use dialect::Call;
 use futures_util::{StreamExt, stream::BoxStream};
 use http_body_util::{LengthLimitError, Limited};
 use reqwest::{Client, Response, header::CONTENT_TYPE};
-use sotto_common::body::{self, BodyError};
+use sotto_common::{
+    body::{self, BodyError},
+    trace,
+};
 use sse_stream::SseStream;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -140,6 +146,11 @@ fn is_over_limit(error: &(dyn std::error::Error + 'static)) -> bool {
         .is_some_and(|cause| cause.is::<LengthLimitError>())
 }
 
+#[cfg(any(test, feature = "fuzzing"))]
+pub fn read_response(body: &[u8]) -> Option<Task> {
+    wire::read(body).ok().map(task_from)
+}
+
 fn task_from(update: Update) -> Task {
     let mut task = Task::default();
     task.apply(update);
@@ -147,7 +158,7 @@ fn task_from(update: Update) -> Task {
 }
 
 async fn request(card: &Card, call: &Call<'_>) -> Result<Response, Error> {
-    call.request(card).send().await.map_err(|error| match error.is_connect() {
+    call.request(card).headers(trace::headers()).send().await.map_err(|error| match error.is_connect() {
         true => Error::NeverLeft(body::describe(error)),
         false => Error::Lost(body::describe(error)),
     })

@@ -4,25 +4,30 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
+use serde_json::json;
 use sotto_common::{layout::Layout, settings::Name};
 use toml_edit::{Array, Item, Table, value};
 use url::Url;
 
-use super::{Dir, setting};
+use super::{Dir, report::Report, setting};
 use crate::{
     config::{Config, edit},
     model::agent::Agent,
-    service::admin,
+    service::admin::Running,
 };
 
 #[derive(Subcommand)]
 pub enum Action {
     /// Give an A2A agent a ghost
+    #[command(
+        after_help = "Example:\n  sotto agent add helper https://helper.example.org --allow example.org --dir sotto"
+    )]
     Add(Box<Add>),
     /// Show each agent, its address and who may invoke it
-    List(Dir),
+    List(Report),
     /// Take an agent out of service. Its ghost keeps its device and its rooms
     Remove {
+        /// Its name in `sotto agent list`
         name: String,
         #[command(flatten)]
         dir: Dir,
@@ -57,13 +62,13 @@ impl Action {
     pub async fn run(self) -> Result<()> {
         match self {
             Self::Add(add) => add.run().await,
-            Self::List(dir) => {
-                let agents = Config::load(&dir.layout())?.agents;
-                if agents.is_empty() {
-                    eprintln!("There are no agents yet. Add one with `sotto agent add`.");
-                }
-                agents.values().for_each(|agent| describe(agent));
-                Ok(())
+            Self::List(report) => {
+                let agents = Config::load(&report.dir.layout())?.agents;
+                let record = |agent: &Agent| json!({ "name": agent.name, "ghost_mxid": agent.ghost, "url": address(agent), "allow": allowed(agent) });
+                report.print(&Vec::from_iter(agents.values().map(|agent| record(agent))), || match agents.is_empty() {
+                    true => "There are no agents yet. Add one with `sotto agent add`.".into(),
+                    false => Vec::from_iter(agents.values().map(|agent| describe(agent))).join("\n"),
+                })
             }
             Self::Remove { name, dir } => {
                 let remove = |agents: &mut dyn toml_edit::TableLike| {
@@ -100,21 +105,27 @@ impl Add {
             agents.insert(name, Item::Table(agent));
             Ok(())
         })?;
-        config.agents.values().filter(|agent| agent.name == *name).for_each(|agent| describe(agent));
+        config.agents.values().filter(|agent| agent.name == *name).for_each(|agent| println!("{}", describe(agent)));
         apply(&layout).await
     }
 }
 
-fn describe(agent: &Agent) {
-    // The rest of a URL can hold a credential.
-    let address = format!("{}{}", agent.url.origin().ascii_serialization(), agent.url.path());
-    let allowed: Vec<_> = agent.allow.iter().map(ToString::to_string).collect();
-    let allowed = if allowed.is_empty() { "nobody".into() } else { allowed.join(", ") };
-    println!("{}\n  agent:          {address}\n  who may invoke: {allowed}", agent.ghost);
+fn describe(agent: &Agent) -> String {
+    let allowed = Some(allowed(agent).join(", ")).filter(|allowed| !allowed.is_empty()).unwrap_or("nobody".into());
+    format!("{}\n  agent:          {}\n  who may invoke: {allowed}", agent.ghost, address(agent))
+}
+
+/// The rest of a URL can hold a credential.
+fn address(agent: &Agent) -> String {
+    format!("{}{}", agent.url.origin().ascii_serialization(), agent.url.path())
+}
+
+fn allowed(agent: &Agent) -> Vec<String> {
+    agent.policy.allow.iter().map(ToString::to_string).collect()
 }
 
 async fn apply(layout: &Layout) -> Result<()> {
-    if admin::reload(layout).await? {
+    if Running(layout).reload().await.context("the file was saved, but the running appservice refused it")?.is_some() {
         println!("The running appservice has taken this up.");
     }
     Ok(())

@@ -15,7 +15,7 @@ use sotto_common::{
 use toml_edit::Value;
 use url::Url;
 
-use super::{Dir, setting};
+use super::{Dir, setting, tokens::new_token};
 use crate::{
     config::{DEFAULT_LISTEN, DEFAULT_METRICS_LISTEN},
     ledger::{self, Ledger},
@@ -61,7 +61,7 @@ impl Init {
         for path in [layout.registration(), layout.app(), layout.crypto()] {
             ensure!(!path.exists(), "{} already exists, and `init` overwrites nothing", path.display());
         }
-        let [as_token, hs_token] = [(); 2].map(|()| hex::encode(rand::random::<[u8; 32]>()));
+        let [as_token, hs_token] = [new_token(), new_token()];
         let id = match self.ghost_prefix.0.as_str() {
             DEFAULT_GHOST_PREFIX => "sotto".into(),
             prefix => format!("sotto.{prefix}"),
@@ -142,7 +142,9 @@ impl Init {
 
 2. sotto agent add NAME URL --dir {dir}
 3. sotto up --dir {dir}
-4. Invite @{prefix}NAME:{server} to a room, and mention it."
+4. Invite @{prefix}NAME:{server} to a room, and mention it.
+
+If no answer comes, `sotto doctor --dir {dir}` says why."
         );
     }
 }

@@ -2,21 +2,41 @@
 
 mod agent;
 mod certificates;
+mod doctor;
+mod explain;
 mod init;
+mod jobs;
 mod ledger;
+mod report;
+mod status;
+mod tokens;
 mod up;
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{Args, Parser};
-use sotto_common::{layout::Layout, settings::Setting};
+pub(crate) use explain::event_in;
+use report::Report;
+use sotto_common::{commands::About, layout::Layout, settings::Setting};
 
-use crate::service;
+use crate::{
+    config::Config,
+    model::EventId,
+    service::{self, admin::Running},
+};
+
+const EXAMPLES: &str = "Examples:
+  sotto init --dir sotto --homeserver http://localhost:8008 --server-name example.org
+  sotto agent add helper http://localhost:9999 --dir sotto
+  sotto up --dir sotto
+  sotto doctor --dir sotto
+
+Exit codes: 1 for a failure, 2 for a wrong command line, 3 for an event or a job that is not known.";
 
 /// Lets people in encrypted Matrix rooms @mention A2A agents.
 #[derive(Parser)]
-#[command(name = "sotto", version)]
+#[command(name = "sotto", version, after_help = EXAMPLES)]
 pub struct Command {
     #[command(subcommand)]
     action: Action,
@@ -25,6 +45,9 @@ pub struct Command {
 #[derive(clap::Subcommand)]
 enum Action {
     /// Make an installation: its settings, its ledger, and the registration for the homeserver
+    #[command(
+        after_help = "Example:\n  sotto init --dir sotto --homeserver http://localhost:8008 --server-name example.org"
+    )]
     Init(Box<init::Init>),
     /// Add, list or remove agents
     #[command(subcommand)]
@@ -39,7 +62,30 @@ enum Action {
         #[arg(long, hide = true)]
         supervised: bool,
     },
+    /// Check everything that an answer depends on, and give each failure its remedy
+    #[command(after_help = "Example:\n  sotto doctor --dir sotto")]
+    Doctor(Report),
+    /// Show the ghosts, the waiting work and the rooms in which messages went unread
+    #[command(after_help = "Example:\n  sotto status --dir sotto --json")]
+    Status(Report),
+    /// Tell what became of a message, and why
+    #[command(
+        after_help = "Examples:\n  sotto explain '$abc123' --dir sotto\n  sotto explain 'https://matrix.to/#/!room/$abc123' --dir sotto"
+    )]
+    Explain {
+        /// Its event ID, or a link to it
+        #[arg(value_parser = event_in)]
+        event: EventId,
+        #[command(flatten)]
+        report: Report,
+    },
+    /// List jobs, the ambiguous and the dead first, or cancel or dismiss one
+    #[command(after_help = "Examples:\n  sotto jobs --dir sotto --state dead\n  sotto jobs cancel 42 --dir sotto")]
+    Jobs(jobs::Jobs),
+    /// Have the running appservice read its agents and their policy now, and say if they are not valid
+    Reload(Dir),
     /// Write a consistent copy of the SQLite ledger. The appservice may be running
+    #[command(after_help = "Example:\n  sotto backup ledger.backup --dir sotto")]
     Backup {
         /// The new file
         file: PathBuf,
@@ -55,12 +101,17 @@ enum Action {
     },
     /// Run this after restoring the ledger in any other way and before starting, so that nothing runs twice
     Restored(Dir),
+    /// Replace both tokens, in the settings and in the registration
+    RotateTokens(Dir),
     /// Make, or replace, the certificates for mutual TLS between appservices and sidecars
     Certificates(Dir),
     /// Move a stopped installation's ledger from SQLite to PostgreSQL. It reads the URL from standard input
+    #[command(after_help = "Example:\n  sotto move-to-postgres --dir sotto < ledger-url.txt")]
     MoveToPostgres(Dir),
     /// Succeed if the appservice of this folder runs and can commit
     Health(Dir),
+    #[command(flatten)]
+    About(About),
 }
 
 #[derive(Args)]
@@ -79,17 +130,25 @@ impl Dir {
 impl Command {
     /// Runs the command to its end.
     pub async fn run(self) -> Result<()> {
+        const NOT_RUNNING: &str = "no appservice is running in that folder";
         match self.action {
             Action::Init(init) => init.run().await,
             Action::Agent(action) => action.run().await,
             Action::Up(dir) => up::run(&dir.layout()).await,
             Action::Serve { dir, supervised } => service::serve(dir.layout(), supervised).await,
+            Action::Doctor(report) => doctor::run(report).await,
+            Action::Status(report) => status::run(report).await,
+            Action::Explain { event, report } => explain::run(event, report).await,
+            Action::Jobs(jobs) => jobs.run().await,
+            Action::Reload(dir) => Running(&dir.layout()).reload().await?.context(NOT_RUNNING),
             Action::Backup { file, dir } => ledger::back_up(&dir.layout(), &file).await,
             Action::Restore { file, dir } => ledger::restore(&dir.layout(), &file).await,
             Action::Restored(dir) => ledger::restored(&dir.layout()).await,
+            Action::RotateTokens(dir) => tokens::rotate(&dir.layout()),
             Action::Certificates(dir) => certificates::run(&dir.layout()),
             Action::MoveToPostgres(dir) => ledger::move_to_postgres(&dir.layout()).await,
-            Action::Health(dir) => service::admin::health(&dir.layout()).await,
+            Action::Health(dir) => Running(&dir.layout()).check("healthz").await?.context(NOT_RUNNING),
+            Action::About(about) => about.run::<Self>(Config::describe),
         }
     }
 }

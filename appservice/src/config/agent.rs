@@ -1,6 +1,6 @@
 //! One `[agents.NAME]` table.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use reqwest::header::{AUTHORIZATION, HeaderName};
 use sotto_common::{
@@ -9,57 +9,121 @@ use sotto_common::{
 };
 use url::{Host, Url};
 
-use crate::model::agent::{Agent, Credentials, Header, SecretSource, Senders};
+use crate::model::{
+    RoomId,
+    agent::{Agent, Credentials, Header, SecretSource},
+    policy::{BRIDGE_PUPPETS, CredentialScan, Encryption, Policy, RoomRules, Senders, Stage},
+};
 
-/// Paths are relative to `folder`.
-pub fn read(Name(name): Name, section: &mut Section, namespace: Option<&Namespace>, folder: &Path) -> Option<Agent> {
-    let (url, card_url) = (section.required::<Url>("url"), section.optional::<Url>("card"));
-    let allow = section.list("allow");
-    let allow_plain_http = section.or("allow_plain_http", false);
+pub fn read(
+    Name(name): Name,
+    section: &mut Section,
+    namespace: Option<&Namespace>,
+    staging_rooms: &[RoomId],
+) -> Option<Agent> {
+    let url = section.required::<Url>("url", "The agent's A2A address. A change refuses its queued jobs, ends its running ones and starts new conversations.");
+    let card_url = section
+        .optional::<Url>("card", "Where its card is, if not in a usual place. A change acts as one of `url` does.");
+    let allow_plain_http = section.or("allow_plain_http", false, "Permit `http://` to a host that is not loopback.");
     for (key, url) in [("url", &url), ("card", &card_url)] {
         if url.as_ref().is_some_and(leaves_the_machine_in_the_clear) && !allow_plain_http {
             let remedy = "use https://, or opt in with `allow_plain_http = true` (`--allow-plain-http`)";
             section.reject(key, &format!("plain http:// would carry prompts off this machine unencrypted; {remedy}"));
         }
     }
-    let (display_name, avatar) = (section.optional("display_name"), path(section, "avatar_file", folder));
-    let credentials = read_credentials(section, folder);
-    let namespace = namespace?;
-    let ghost = namespace.ghost(&name).parse().map_err(|_| section.reject("url", "the ghost's user ID is too long"));
-    let allow = allow.unwrap_or_else(|| vec![Senders::Server(namespace.server.clone())]);
-    Some(Agent { card_url, display_name, avatar, credentials, ..Agent::new(name, ghost.ok()?, url?, allow) })
+    let display_name = section.optional("display_name", "The ghost's name. By default the card's, or else NAME.");
+    let avatar = section.path("avatar_file", "The ghost's avatar. By default the card's icon.");
+    let policy = read_policy(section, namespace.map_or("", |namespace| &namespace.server), staging_rooms);
+    let card_keys = section.path(
+        "card_keys_file",
+        "A JWK Set of P-256 keys. Unless one of them has signed the card, the agent is quarantined.",
+    );
+    let credentials = read_credentials(section);
+    let ghost = namespace?.ghost(&name).parse().map_err(|_| section.reject("url", "the ghost's user ID is too long"));
+    Some(Agent { name, ghost: ghost.ok()?, url: url?, card_url, card_keys, policy, display_name, avatar, credentials })
 }
 
-fn read_credentials(section: &mut Section, folder: &Path) -> Credentials {
+fn read_policy(section: &mut Section, own_server: &str, staging_rooms: &[RoomId]) -> Policy {
+    let allow = section.list("allow", "Who may invite and invoke it. By default, the users of `server_name`.");
+    if allow.iter().flatten().any(|senders| matches!(senders, Senders::Prefix(_))) {
+        section.reject("allow", "a `*` would let in users of any server; name users or servers");
+    }
+    let deny = section.list_or(
+        "deny_senders",
+        &BRIDGE_PUPPETS,
+        "Who may not, unless `allow` has their very user ID. `@PREFIX*` is any user ID that starts so.",
+    );
+    let mut rooms: Option<Vec<RoomId>> =
+        section.list("allow_rooms", "The only rooms in which it works. By default, any.");
+    if section.or("stage", Stage::Prod, "`dev` confines it to `staging_rooms`.") == Stage::Dev {
+        rooms.get_or_insert_with(|| staging_rooms.into()).retain(|room| staging_rooms.contains(room));
+    }
+    let everywhere = RoomRules {
+        encryption: section.or(
+            "encryption",
+            Encryption::Allow,
+            "`require` refuses prompts in clear rooms, and `refuse` those in encrypted ones.",
+        ),
+        daily_budget: section.optional(
+            "daily_budget",
+            "How many prompts it takes from one room in a day, by UTC. By default, any number.",
+        ),
+    };
+    let exceptions = section.tables("rooms", |id: RoomId, room| {
+        let encryption = room.optional("encryption", "The agent's `encryption`, for the room whose ID is NAME.");
+        let daily_budget = room.optional("daily_budget", "The agent's `daily_budget`, for that room.");
+        Some((
+            id,
+            RoomRules {
+                encryption: encryption.unwrap_or(everywhere.encryption),
+                daily_budget: daily_budget.or(everywhere.daily_budget),
+            },
+        ))
+    });
+    Policy {
+        allow: allow.unwrap_or_else(|| vec![Senders::Server(own_server.into())]),
+        credential_scan: section.or(
+            "credential_scan",
+            CredentialScan::Mask,
+            "What to do with well-known kinds of credential in its replies.",
+        ),
+        exceptions: exceptions.into_iter().collect(),
+        deny,
+        rooms,
+        everywhere,
+    }
+}
+
+fn read_credentials(section: &mut Section) -> Credentials {
     let mut headers = section.tables("headers", |name: HeaderName, header| {
-        let source = secret(header, "file", "env", folder);
+        let file = header.path("file", "The file that holds the value of the header NAME, which is sent to the agent.");
+        let source = one_source(file, header.optional("env", "The variable that holds it instead."));
         if source.is_none() {
-            header.reject("file", "set `file` or `env` to say where the header's value is");
+            header.reject("file", "set one of `file` and `env` to say where the header's value is");
         }
         Some(Header { name, prefix: "", source: source? })
     });
-    let token = secret(section, "bearer_token_file", "bearer_token_env", folder);
+    let file = section.path("bearer_token_file", "The file that holds a bearer token for the agent.");
+    let variable = section.optional("bearer_token_env", "The variable that holds it instead.");
+    if file.is_some() && variable.is_some() {
+        section.reject("bearer_token_env", "set this or `bearer_token_file`, not both");
+    }
+    let token = one_source(file, variable);
     if token.is_some() && headers.iter().any(|header| header.name == AUTHORIZATION) {
         section.reject("headers", "set an Authorization header or a bearer token, not both");
     }
     headers.extend(token.map(|source| Header { name: AUTHORIZATION, prefix: "Bearer ", source }));
-    let (certificate, key) = (path(section, "client_cert_file", folder), path(section, "client_key_file", folder));
+    let ca = section.path("ca_file", "A PEM bundle to trust instead of the system's roots.");
+    let certificate = section.path("client_cert_file", "A PEM certificate to show to the agent.");
+    let key = section.path("client_key_file", "That certificate's key.");
     if certificate.is_some() != key.is_some() {
         section.reject("client_cert_file", "it goes together with `client_key_file`");
     }
-    Credentials { headers, ca: path(section, "ca_file", folder), client_certificate: certificate.zip(key) }
+    Credentials { headers, ca, client_certificate: certificate.zip(key) }
 }
 
-fn secret(section: &mut Section, file_key: &'static str, env_key: &'static str, folder: &Path) -> Option<SecretSource> {
-    let (file, variable) = (path(section, file_key, folder), section.optional(env_key));
-    if file.is_some() && variable.is_some() {
-        section.reject(env_key, &format!("set this or `{file_key}`, not both"));
-    }
-    file.map(SecretSource::File).or(variable.map(SecretSource::Variable))
-}
-
-fn path(section: &mut Section, key: &'static str, folder: &Path) -> Option<PathBuf> {
-    section.optional::<PathBuf>(key).map(|path| folder.join(path))
+fn one_source(file: Option<PathBuf>, variable: Option<String>) -> Option<SecretSource> {
+    file.map(SecretSource::File).xor(variable.map(SecretSource::Variable))
 }
 
 fn leaves_the_machine_in_the_clear(url: &Url) -> bool {

@@ -14,5 +14,5 @@ pub fn agents(layout: &Layout, change: impl FnOnce(&mut dyn TableLike) -> Result
         let agents = file.entry("agents").or_insert(Item::Table(no_agents));
         change(agents.as_table_like_mut().context("`agents` in sotto.toml is not a table")?)
     };
-    settings::edit(&layout.app_settings(), change, |file| Config::read(layout, file))
+    settings::edit(&layout.app_settings(), change, |file| file.read(|top| Config::read(layout, top)))
 }

@@ -2,6 +2,7 @@
 
 mod agent;
 pub mod edit;
+pub mod registration;
 
 use std::{
     net::{Ipv4Addr, SocketAddr, SocketAddrV4},
@@ -14,17 +15,16 @@ use anyhow::Result;
 use secrecy::SecretString;
 use sotto_common::{
     layout::Layout,
-    settings::{Section, SettingsFile, SharedSettings},
+    settings::{Format, Section, SettingsFile, SharedSettings},
     sql::Location,
 };
-
 use tokio::sync::watch;
 
 use crate::{
     ledger::{self, Rules},
     model::{
         agent::Agents,
-        file::{FilePolicy, LARGEST_FILE_CAP},
+        file::{DEFAULT_TYPES, FilePolicy, LARGEST_FILE_CAP},
         limits::{Conduct, Limits, Rate},
     },
     sidecar::Address,
@@ -58,7 +58,11 @@ pub struct Config {
 
 impl Config {
     pub fn load(layout: &Layout) -> Result<Self> {
-        Self::read(layout, SettingsFile::open(&layout.app_settings())?)
+        SettingsFile::open(&layout.app_settings())?.read(|top| Self::read(layout, top))
+    }
+
+    pub fn describe(format: Format) -> Result<String> {
+        SettingsFile::describe("sotto.toml", format, |top| Self::read(&Layout(PathBuf::new()), top))
     }
 
     /// The ledger's rules, and the way to change their agents.
@@ -68,31 +72,35 @@ impl Config {
         (reload, Rules { limits, conduct, namespace, agents, has_sidecar: !self.sidecars.is_empty() })
     }
 
-    fn read(layout: &Layout, file: SettingsFile) -> Result<Self> {
-        file.read(|top| {
-            let (shared, hs_token) = (SharedSettings::read(top), top.required("hs_token"));
-            let namespace = shared.as_ref().map(|shared| &shared.namespace);
-            let agents = top.tables("agents", |name, section| agent::read(name, section, namespace, &layout.app()));
-            Some(Self {
-                appservice_id: top.or("appservice_id", "sotto".into()),
-                listen: top.or("listen", DEFAULT_LISTEN),
-                metrics_listen: top.or("metrics_listen", DEFAULT_METRICS_LISTEN),
-                ledger: top.or("database_url", ledger::embedded(layout)),
-                sidecars: top.list("sidecar").unwrap_or_default(),
-                folder: layout.app(),
-                limits: read_limits(top),
-                conduct: read_conduct(top),
-                files: read_file_policy(top),
-                concurrency: top.or("concurrency", 64u32) as usize,
-                request_timeout: top.or("request_timeout", Duration::from_mins(5)),
-                task_timeout: top.or("task_timeout", Duration::from_mins(30)),
-                catch_up_interval: top.or("catch_up_interval", Duration::from_mins(5)),
-                drain_timeout: top.or("drain_timeout", Duration::from_secs(25)),
-                agents: Arc::new(agents.into_iter().map(|agent| (agent.ghost.clone(), Arc::new(agent))).collect()),
-                // Last, so that every other key has been read and checked.
-                shared: shared?,
-                hs_token: hs_token?,
-            })
+    fn read(layout: &Layout, top: &mut Section) -> Option<Self> {
+        let shared = SharedSettings::read(top);
+        let hs_token = top.required("hs_token", "What the homeserver shows to Sotto.");
+        let staging_rooms = top.list_or(
+            "staging_rooms",
+            &[],
+            "The only rooms in which an agent whose `stage` is `dev` works. Reloaded with the agents.",
+        );
+        let namespace = shared.as_ref().map(|shared| &shared.namespace);
+        let agents = top.tables("agents", |name, section| agent::read(name, section, namespace, &staging_rooms));
+        Some(Self {
+            appservice_id: top.or("appservice_id", "sotto".into(), "The registration's `id`."),
+            listen: top.or("listen", DEFAULT_LISTEN, "Where the appservice API and the health endpoints are served."),
+            metrics_listen: top.or("metrics_listen", DEFAULT_METRICS_LISTEN, "Where the metrics are served."),
+            ledger: top.or("database_url", ledger::embedded(layout), "A `postgres://` URL for the ledger. Without it the ledger is in SQLite."),
+            sidecars: top.list_or("sidecar", &[], "The sidecar's socket, as `init` writes it, or `https://HOST:PORT` of each sidecar. With none, only clear rooms are served."),
+            folder: layout.app(),
+            concurrency: top.or("concurrency", 64u32, "Workers that call agents, and as many again that send. Half of the former may hold a stream.") as usize,
+            limits: read_limits(top),
+            request_timeout: top.or("request_timeout", Duration::from_mins(5), "The wait for an agent's response, or for the first event of its stream."),
+            task_timeout: top.or("task_timeout", Duration::from_mins(30), "How long a task may run, not counting its waits for input."),
+            conduct: read_conduct(top),
+            files: read_file_policy(top),
+            catch_up_interval: top.or("catch_up_interval", Duration::from_mins(5), "The pause between sweeps for events that were never pushed."),
+            drain_timeout: top.or("drain_timeout", Duration::from_secs(25), "The longest drain. The next start takes up what is left."),
+            agents: Arc::new(agents.into_iter().map(|agent| (agent.ghost.clone(), Arc::new(agent))).collect()),
+            // Last, so that every other key has been read and checked.
+            shared: shared?,
+            hs_token: hs_token?,
         })
     }
 }
@@ -100,19 +108,35 @@ impl Config {
 fn read_limits(top: &mut Section) -> Limits {
     let default = Limits::default();
     let limits = Limits {
-        key_wait: top.or("encrypted_intake_key_wait", default.key_wait),
-        max_prompt_age: top.or("max_prompt_age", default.max_prompt_age),
-        retention: top.or("retention", default.retention),
-        room_capacity: top.or("room_queue_capacity", default.room_capacity),
-        global_capacity: top.or("global_queue_capacity", default.global_capacity),
+        room_capacity: top.or("room_queue_capacity", default.room_capacity, "Live envelopes and jobs in one room."),
+        global_capacity: top.or(
+            "global_queue_capacity",
+            default.global_capacity,
+            "Live envelopes and jobs in all rooms.",
+        ),
         sender_rate: Rate {
-            per_minute: top.or("sender_rate_per_minute", default.sender_rate.per_minute),
-            burst: top.or("sender_rate_burst", default.sender_rate.burst),
+            per_minute: top.or(
+                "sender_rate_per_minute",
+                default.sender_rate.per_minute,
+                "Jobs that one person may start, over all rooms.",
+            ),
+            burst: top.or("sender_rate_burst", default.sender_rate.burst, "The burst of a person's rate."),
         },
         room_rate: Rate {
-            per_minute: top.or("room_rate_per_minute", default.room_rate.per_minute),
-            burst: top.or("room_rate_burst", default.room_rate.burst),
+            per_minute: top.or("room_rate_per_minute", default.room_rate.per_minute, "Jobs that one room may start."),
+            burst: top.or("room_rate_burst", default.room_rate.burst, "The burst of a room's rate."),
         },
+        key_wait: top.or("encrypted_intake_key_wait", default.key_wait, "How long an envelope waits for its key."),
+        max_prompt_age: top.or(
+            "max_prompt_age",
+            default.max_prompt_age,
+            "The greatest age at which a prompt is still sent. Time in the queue counts.",
+        ),
+        retention: top.or(
+            "retention",
+            default.retention,
+            "How long finished rows are kept. At least `max_prompt_age`.",
+        ),
     };
     if limits.retention < limits.max_prompt_age {
         top.reject("retention", "it must be at least `max_prompt_age`");
@@ -123,18 +147,25 @@ fn read_limits(top: &mut Section) -> Limits {
 fn read_conduct(top: &mut Section) -> Conduct {
     let default = Conduct::default();
     Conduct {
-        input_wait: top.or("input_wait_timeout", default.input_wait),
-        notify_after: top.or("notify_after", default.notify_after),
-        pin_placeholders: top.or("pin_placeholders", default.pin_placeholders),
-        outage_notice_after: top.optional("outage_notice_after"),
+        input_wait: top.or("input_wait_timeout", default.input_wait, "How long an agent's question waits for its answer, once posted. An outage times nothing out."),
+        notify_after: top.or("notify_after", default.notify_after, "A turn longer than this ends with a message that mentions the asker."),
+        pin_placeholders: top.or("pin_placeholders", default.pin_placeholders, "Pin a job's placeholder while it runs, if the ghost has the power to."),
+        outage_notice_after: top.optional(
+            "outage_notice_after",
+            "If Sotto is away this long during a task, the homeserver says so. Synapse needs `max_event_delay_duration`.",
+        ),
     }
 }
 
 fn read_file_policy(top: &mut Section) -> FilePolicy {
-    let default = FilePolicy::default();
-    let max_bytes = top.optional::<u32>("max_file_bytes").map_or(default.max_bytes, |bytes| bytes as usize);
+    let max_bytes = FilePolicy::default().max_bytes as u32;
+    let max_bytes =
+        top.or("max_file_bytes", max_bytes, "The largest file in either direction. At most 16777216.") as usize;
     if max_bytes > LARGEST_FILE_CAP {
         top.reject("max_file_bytes", &format!("it can be at most {LARGEST_FILE_CAP}"));
     }
-    FilePolicy { max_bytes, types: top.list("file_types").unwrap_or(default.types) }
+    FilePolicy {
+        max_bytes,
+        types: top.list_or("file_types", &DEFAULT_TYPES, "The media types allowed in either direction."),
+    }
 }

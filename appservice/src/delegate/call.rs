@@ -68,9 +68,7 @@ impl Worker {
         let (Context { ledger, homeserver, sidecar, .. }, mention) = (&*self.context, &self.job.work.mention);
         let (room_id, ghost) = (&mention.room_id, &mention.ghost_mxid);
         let agent = self.target().map_err(Stop::End)?;
-        if !agent.allows(&mention.sender_mxid) {
-            return Err(Stop::End(JobEnd::SenderNotAllowed));
-        }
+        agent.policy.takes(&mention.sender_mxid, room_id, arrived_as).map_err(Stop::End)?;
         let sealed_under = match ledger.standing(room_id, ghost).await? {
             Some((Standing::Joined, sealed_under)) => sealed_under,
             Some((Standing::Invited, _)) => return Err(Setback::waiting_for("the ghost to join").into()),
@@ -114,6 +112,7 @@ impl Worker {
     async fn card(&self, agent: &Arc<Agent>) -> Step<Arc<Card>> {
         self.context.a2a.card(agent).await.map_err(|error| match error {
             CardError::Unreachable(_) => Stop::Unreachable(error.to_string()),
+            CardError::Unverified(_) => Stop::fail(JobEnd::Quarantined, error),
             CardError::Unusable(_) | CardError::Credentials(_) => Stop::fail(JobEnd::CardUnusable, error),
         })
     }

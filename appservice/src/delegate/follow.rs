@@ -16,6 +16,7 @@ use crate::{
         job::{JobEnd, JobState, KnownTask, Outcome},
         limits::edit_interval,
         outgoing::Body,
+        policy::CredentialScan,
     },
 };
 
@@ -88,7 +89,14 @@ impl Worker {
     pub(super) fn outcome(&self, task: &Task) -> Option<Outcome> {
         Some(Outcome::Ended(match task.status.state {
             TaskState::Working | TaskState::InputRequired => return None,
-            TaskState::Completed => return Some(task.answer(self.prompt(), &self.context.config.files)),
+            TaskState::Completed => {
+                let (task, was_masked) = self.screened(task);
+                let mut answer = task.answer(self.prompt(), &self.context.config.files);
+                if was_masked && let Outcome::Answer { bodies, .. } = &mut answer {
+                    bodies.push(Body::plain(catalogue::MASKED));
+                }
+                return Some(answer);
+            }
             TaskState::Failed => JobEnd::AgentFailed,
             TaskState::Rejected => JobEnd::AgentRejected,
             TaskState::Cancelled => JobEnd::Cancelled,
@@ -171,6 +179,7 @@ impl Worker {
         } else if self.is_working(task) {
             return self.report(task).await.map(|()| false);
         } else {
+            let (task, _) = self.screened(task);
             // Some agents put the question in an artifact, and others put it behind one.
             let (mut draft, mut question) = (task.draft(self.prompt()), task.status_words(self.prompt()));
             if question.is_empty() || draft.as_ref() == question.first() {
@@ -183,6 +192,7 @@ impl Worker {
     }
 
     async fn report(&self, task: &Task) -> Step {
+        let (task, _) = self.screened(task);
         let draft = task.draft(self.prompt());
         // Once the answer itself is coming, a note could only repeat it.
         let has_news = draft.is_none() && task.status.state == TaskState::Working;
@@ -191,6 +201,14 @@ impl Worker {
             self.context.ledger.report(&self.job, draft.as_ref(), note.as_ref(), clock::now()).await?;
         }
         Ok(())
+    }
+
+    /// The task as it may be stored and shown, and whether that took any masking.
+    fn screened(&self, task: &Task) -> (Task, bool) {
+        let (mut task, agent) = (task.clone(), self.context.agent(&self.job.work.mention.ghost_mxid));
+        let is_scanned = agent.is_none_or(|agent| agent.policy.credential_scan == CredentialScan::Mask);
+        let was_masked = is_scanned && task.mask_credentials(task.status.state != TaskState::Working);
+        (task, was_masked)
     }
 
     fn is_working(&self, task: &Task) -> bool {

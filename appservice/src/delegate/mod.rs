@@ -7,6 +7,7 @@ mod request;
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
+use sotto_common::trace::{self, Parent};
 use tokio::time::sleep;
 
 use crate::{
@@ -65,7 +66,7 @@ pub async fn advance(context: Arc<Context>, job: Leased<Job>) -> Result<(), Setb
         std::future::pending().await
     };
     let advanced = tokio::select! {
-        advanced = worker.advance() => advanced,
+        advanced = trace::span("agent", Parent::Event(Some(&mention.matrix_event_id)), worker.advance()) => advanced,
         never = typing, if starts_a_turn => never,
     };
     if is_typing {

@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use sotto_common::fail_point;
+use sotto_common::{
+    fail_point,
+    trace::{self, Parent},
+};
 
 use super::Woken;
 use crate::{
@@ -190,8 +193,11 @@ impl Lane {
             Ok(Found { body, message_index, opener }) => {
                 match self.context.ledger.concern(&Origin::of(&envelope), &body, ghosts, began).await? {
                     Concern::Nobody => (Some(Opened { message_index, request: None }), Next::End(EnvelopeEnd::Opened)),
-                    Concern::AnyGhost => self.authenticate(&ciphertext, vec![opener], look(&envelope, began)).await?,
-                    Concern::Ghosts(targets) => self.authenticate(&ciphertext, targets, look(&envelope, began)).await?,
+                    concern => {
+                        let targets = if let Concern::Ghosts(targets) = concern { targets } else { vec![opener] };
+                        let authenticate = self.authenticate(&ciphertext, targets, look(&envelope, began));
+                        trace::span("derive", Parent::Event(Some(&envelope.matrix_event_id)), authenticate).await?
+                    }
                 }
             }
         };

@@ -9,11 +9,11 @@ use std::{
     time::Duration,
 };
 
-use reqwest::{Method, RequestBuilder};
+use reqwest::{Method, RequestBuilder, header::SERVER};
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 pub use sotto_common::homeserver::Error;
-use sotto_common::homeserver::{Transport, bytes, json};
+use sotto_common::homeserver::{Transport, bytes, json, send};
 
 use crate::model::{EventId, RoomId, UserId, event::Invite};
 
@@ -55,6 +55,25 @@ impl Homeserver {
 
     pub async fn probe(&self) -> Result<()> {
         bytes(self.transport.request(Method::GET, "client", &["versions"])).await.map(drop)
+    }
+
+    /// What it calls itself, unless a proxy hides that. It needs no token.
+    pub async fn software(&self) -> Result<String> {
+        let response = send(self.transport.anonymous(Method::GET, "client", &["versions"])).await?;
+        Ok(response.headers().get(SERVER).and_then(|name| name.to_str().ok()).unwrap_or_default().into())
+    }
+
+    /// Whom it takes the token for, and on which device, when the request names a ghost and a device or nobody.
+    pub async fn who_am_i(&self, named: Option<(&UserId, Option<&str>)>) -> Result<(UserId, Option<String>)> {
+        #[derive(Deserialize)]
+        struct Who {
+            user_id: UserId,
+            device_id: Option<String>,
+        }
+        let (ghost, device) = named.unzip();
+        let request = self.transport.request(Method::GET, CLIENT, &["account", "whoami"]);
+        let who: Who = json(request.query(&[("user_id", ghost)]).query(&[("device_id", device.flatten())])).await?;
+        Ok((who.user_id, who.device_id))
     }
 
     /// Ends the homeserver's backoff towards this appservice.

@@ -15,14 +15,17 @@ use secrecy::ExposeSecret;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json, value::RawValue};
 use sha2::{Digest, Sha256};
-use sotto_common::fail_point;
+use sotto_common::{fail_point, trace};
 use subtle::ConstantTimeEq;
 
 use crate::{
     clock,
     context::Context,
     ledger::Transaction,
-    model::{digest, event::Event},
+    model::{
+        digest,
+        event::{self, Event},
+    },
 };
 
 const MAX_TRANSACTION_BYTES: usize = 32 << 20;
@@ -93,6 +96,7 @@ async fn transaction(
         events: Vec<Pushed>,
     }
 
+    let began = clock::now();
     let body = to_bytes(body, MAX_TRANSACTION_BYTES).await.map_err(|_| Refusal::TooLarge)?;
     let wire: Wire = serde_json::from_slice(&body).map_err(|_| Refusal::NotATransaction)?;
     let pushed = wire.events.len();
@@ -112,6 +116,12 @@ async fn transaction(
         }
         context.metrics.count_pushed(well_formed, malformed);
         context.pushed.send_replace(());
+        let messages = transaction
+            .events
+            .iter()
+            .filter(|event| matches!(event.body, event::Body::Message(_) | event::Body::Encrypted(_)));
+        let by_people = messages.filter(|event| !context.config.shared.namespace.contains(&event.sender));
+        trace::roots("push", began.into(), by_people.map(|event| &*event.id));
         Some(Json(json!({})))
     });
     record.await.ok().flatten().ok_or(Refusal::Unavailable)

@@ -14,7 +14,7 @@ use crate::{
 const GIVE_UP_AFTER: Duration = Duration::from_hours(24);
 /// Reading back stops after this many pages of 100 events.
 const MAX_PAGES_BACK: usize = 100;
-const DECLINED: &str = "The inviter is not allowed to use this agent.";
+const DECLINED: &str = "The inviter is not allowed to use this agent, or not in this room.";
 const EMPTIED: &str = "Everyone else has left.";
 
 pub async fn review(context: Arc<Context>, review: Leased<Review>) -> Result<(), Setback> {

@@ -229,8 +229,15 @@ impl Commit<'_> {
     /// Policy, then the bounds, then the rates, so that a refused job uses up nothing.
     async fn refuse_job(&mut self, mention: &Mention, agent: Option<&Agent>) -> Result<Option<JobEnd>> {
         let limits = &self.rules.limits;
-        if let Err(end) = mention.vet(agent, limits, self.now) {
-            return Ok(Some(end));
+        let (room, ghost) = (&mention.room_id, &mention.ghost_mxid);
+        let budget = match mention.vet(agent, limits, self.now) {
+            Ok(agent) => agent.policy.in_room(room).daily_budget,
+            Err(end) => return Ok(Some(end)),
+        };
+        if let Some(budget) = budget
+            && self.used_today(room, ghost).await? >= budget.into()
+        {
+            return Ok(Some(JobEnd::BudgetSpent));
         }
         match self.full(&mention.room_id).await? {
             Some(Full::Room) => return Ok(Some(JobEnd::RoomCapacity)),
@@ -244,6 +251,10 @@ impl Commit<'_> {
         // Another homeserver could backdate its events.
         let is_local = mention.sender_mxid.server() == self.rules.namespace.server;
         let happened = if is_local { mention.origin_server_ts } else { mention.received_at };
-        Ok(self.spend(&buckets, happened).await?.map(|empty| [JobEnd::SenderRate, JobEnd::RoomRate][empty]))
+        let empty = self.spend(&buckets, happened).await?;
+        if empty.is_none() && budget.is_some() {
+            self.use_today(room, ghost).await?;
+        }
+        Ok(empty.map(|empty| [JobEnd::SenderRate, JobEnd::RoomRate][empty]))
     }
 }

@@ -1,22 +1,23 @@
-//! The two capacity bounds and the rate limits, decided inside the commit that they govern.
+//! The two capacity bounds, the budgets and the rate limits, decided inside the commit that they govern.
 
 use std::collections::HashMap;
 
 use super::{Result, commit::Commit};
-use crate::model::{RoomId, Timestamp, limits::Rate};
+use crate::model::{RoomId, Timestamp, UserId, limits::Rate};
 
 /// Live envelopes and jobs: counted once in a commit, then kept up to date through it.
 #[derive(Default)]
 pub struct Usage {
+    /// As the commit found it.
     global: Option<i64>,
+    pub(super) change: i64,
     rooms: HashMap<RoomId, i64>,
 }
 
 impl Usage {
     pub fn change(&mut self, room: &RoomId, slots: i64) {
-        for counted in self.global.iter_mut().chain(self.rooms.get_mut(room)) {
-            *counted += slots;
-        }
+        self.change += slots;
+        self.rooms.get_mut(room).into_iter().for_each(|counted| *counted += slots);
     }
 }
 
@@ -40,11 +41,8 @@ impl Commit<'_> {
                 self.one(sql!(
                     "SELECT (SELECT COUNT(*) FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = $1)
                           + (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND room_id = $1),
-                            CASE WHEN $2 >= 0 THEN $2 ELSE
-                            (SELECT COUNT(*) FROM bridge_encrypted_intake WHERE terminal_reason IS NULL)
-                          + (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL) END",
-                    room,
-                    self.usage.global.unwrap_or(-1),
+                            used_slots FROM bridge_ledger",
+room,
                 ))
                 .await?
             }
@@ -52,8 +50,20 @@ impl Commit<'_> {
         self.usage.rooms.insert(room.clone(), in_room);
         self.usage.global = Some(global);
         let limits = &self.rules.limits;
+        let global = global + self.usage.change;
         let room_is_full = (in_room >= limits.room_capacity.into()).then_some(Full::Room);
         Ok(room_is_full.or((global >= limits.global_capacity.into()).then_some(Full::Global)))
+    }
+
+    pub async fn used_today(&mut self, room: &RoomId, ghost: &UserId) -> Result<i64> {
+        let used = "SELECT used FROM bridge_budgets WHERE room_id = $1 AND ghost_mxid = $2 AND day = $3";
+        Ok(self.optional(sql!(used, room, ghost, self.now.day())).await?.map_or(0, |(used,)| used))
+    }
+
+    pub async fn use_today(&mut self, room: &RoomId, ghost: &UserId) -> Result<()> {
+        let count = "INSERT INTO bridge_budgets VALUES ($1, $2, $3, 1) ON CONFLICT (room_id, ghost_mxid, day)
+            DO UPDATE SET used = bridge_budgets.used + 1";
+        self.run(sql!(count, room, ghost, self.now.day())).await.map(drop)
     }
 
     /// Takes one use from every bucket, or from none. Returns the place of the first that is empty.

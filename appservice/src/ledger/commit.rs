@@ -66,6 +66,9 @@ impl Commit<'_> {
     /// For a commit that nothing outside hears of before a later [`Self::finish`]. To lose it in a power cut
     /// is then the same as a crash just before it.
     pub async fn finish_lazily(mut self) -> Result<()> {
+        if self.usage.change != 0 {
+            self.run(sql!("UPDATE bridge_ledger SET used_slots = used_slots + $1", self.usage.change)).await?;
+        }
         if let Some(announcement) = self.ledger.announcement(&self.wakes) {
             self.run(announcement).await?;
         }

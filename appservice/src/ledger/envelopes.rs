@@ -2,6 +2,8 @@
 
 use std::collections::{HashMap, HashSet};
 
+use sotto_common::sql::Sql;
+
 use super::{Ledger, Result, admission::Origin, columns::Json, commit::Commit};
 use crate::model::{
     EventId, Private, RoomId, Timestamp,
@@ -61,8 +63,13 @@ impl Ledger {
     pub async fn derive(&self, attempts: &[Attempt], now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;
         let mut sessions = Sessions::new();
-        for attempt in attempts {
-            commit.derive(attempt, &mut sessions).await?;
+        for run in attempts.chunk_by(|one, next| {
+            one.is_small_talk() && next.is_small_talk() && one.envelope.room_id == next.envelope.room_id
+        }) {
+            match run {
+                [attempt] if !attempt.is_small_talk() => commit.derive(attempt, &mut sessions).await?,
+                _ => commit.pass_over(run, &mut sessions).await?,
+            }
         }
         for ((room, session), seen) in sessions {
             commit
@@ -109,6 +116,23 @@ impl Commit<'_> {
         };
         let Some((body, holders)) = request.filter(|_| was_live) else { return Ok(()) };
         self.admit(&Origin::of(envelope), body, Some(holders)).await
+    }
+
+    /// Ends one room's envelopes that concern no agent, in a statement or two.
+    async fn pass_over<'a>(&mut self, attempts: &'a [Attempt], sessions: &mut Sessions<'a>) -> Result<()> {
+        for Attempt { envelope, opened, .. } in attempts {
+            let seen = self.seen(envelope, sessions).await?;
+            opened.iter().for_each(|opened| _ = seen.record(opened.message_index));
+            self.ledger.ciphertexts.forget(&envelope.matrix_event_id);
+        }
+        let end = "UPDATE bridge_encrypted_intake SET state = 'derived', terminal_reason = 'opened'
+            WHERE state = 'awaiting_key' AND matrix_event_id IN (VALUES {rows})";
+        for end in Sql::batches(end, attempts.iter().map(|attempt| values![attempt.envelope.matrix_event_id]).collect())
+        {
+            let ended = self.run(end).await?;
+            self.usage.change(&attempts[0].envelope.room_id, -(ended as i64));
+        }
+        Ok(())
     }
 
     async fn seen<'a, 's>(

@@ -106,14 +106,21 @@ impl Ledger {
     }
 
     /// Gives a row back after a failed attempt, to be claimed again at `until`, or by [`Self::retry_now`].
-    pub async fn postpone(&self, lease: Lease, until: Timestamp, may_be_hurried: bool, now: Timestamp) -> Result<()> {
+    pub async fn postpone(
+        &self,
+        lease: Lease,
+        until: Timestamp,
+        may_be_hurried: bool,
+        setback: &str,
+        now: Timestamp,
+    ) -> Result<()> {
         let mut commit = self.begin(now).await?;
         // A cancel must not wait out the backoff of the polls that failed before it.
         let is_overtaken = lease.queue == Queue::Jobs && commit.has_pending_control(lease.id).await?;
         let until = if is_overtaken { until.min(now + LONGEST_WAIT_WITH_A_CONTROL) } else { until };
         commit.release(lease, Some(until), lease.failures.saturating_add(1)).await?;
-        let mark = format!("UPDATE {} SET may_be_hurried = $2 WHERE id = $1", lease.queue.table());
-        commit.run(sql!(mark, lease.id, may_be_hurried)).await?;
+        let mark = format!("UPDATE {} SET may_be_hurried = $2, setback = $3 WHERE id = $1", lease.queue.table());
+        commit.run(sql!(mark, lease.id, may_be_hurried, setback.replace(char::is_control, " "))).await?;
         commit.finish().await
     }
 

@@ -177,7 +177,9 @@ impl Commit<'_> {
     pub async fn follow_upgrade(&mut self, upgrade: &Event, successor: &RoomId) -> Result<()> {
         let already_there = self.ghosts_in(successor).await?;
         for RoomGhost { ghost_mxid: ghost, direct_with, .. } in self.ghosts_in(&upgrade.room).await? {
-            if self.may_invite(&upgrade.sender, &ghost) && already_there.iter().all(|there| there.ghost_mxid != ghost) {
+            if self.may_invite(&upgrade.sender, &ghost, successor)
+                && already_there.iter().all(|there| there.ghost_mxid != ghost)
+            {
                 let invite = Invite {
                     room: successor.clone(),
                     inviter: upgrade.sender.clone(),
@@ -189,8 +191,8 @@ impl Commit<'_> {
         Ok(())
     }
 
-    fn may_invite(&self, inviter: &UserId, ghost: &UserId) -> bool {
-        self.rules.agents.borrow().get(ghost).is_some_and(|agent| agent.allows(inviter))
+    fn may_invite(&self, inviter: &UserId, ghost: &UserId, room: &RoomId) -> bool {
+        self.rules.agents.borrow().get(ghost).is_some_and(|agent| agent.policy.admits(inviter, room).is_ok())
     }
 
     async fn invite(&mut self, ghost: &UserId, Invite { room, inviter, is_direct }: &Invite) -> Result<()> {
@@ -204,7 +206,7 @@ impl Commit<'_> {
                  settled_at = NULL, failures = 0, lease_owner = NULL",
             room,
             ghost,
-            if self.may_invite(inviter, ghost) { Standing::Invited } else { Standing::Declining },
+            if self.may_invite(inviter, ghost, room) { Standing::Invited } else { Standing::Declining },
             inviter,
             self.now,
             is_direct.then_some(inviter),

@@ -16,12 +16,14 @@ mod conversations;
 
 mod envelopes;
 mod intake;
+mod interventions;
 mod jobs;
 mod leases;
 mod memberships;
 mod notices;
 mod outbox;
 mod placeholders;
+mod records;
 mod replicas;
 mod rooms;
 mod routing;
@@ -39,10 +41,12 @@ use ciphertexts::Ciphertexts;
 pub use controls::ControlEnd;
 
 pub use intake::{CatchUp, Transaction};
+pub use interventions::Intervention;
 pub use leases::{Claimed, Lease, Leased, Queue, Work};
 pub use memberships::{Review, RoomGhost, Standing};
 pub use outbox::{Delivery, Outgoing};
 
+pub use records::{EventRecord, JobFilter, JobRecord, Records, Waiting};
 pub use routing::Concern;
 pub use schema::{SCHEMA, embedded};
 pub use signals::Signals;

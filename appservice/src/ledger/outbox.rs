@@ -36,6 +36,7 @@ pub struct Outgoing {
     pub first_attempt_at: Option<Timestamp>,
     pub pinned_device_id: Option<String>,
     pub device_id: Option<String>,
+    pub prompt_id: Option<EventId>,
     pub arrived_as: Option<Arrival>,
     pub encrypted_since: Option<Timestamp>,
     pub settings_version: Option<String>,
@@ -71,7 +72,8 @@ impl Work for Outgoing {
     async fn load(commit: &mut Commit<'_>, lease: Lease) -> Result<Self> {
         let mut outgoing: Self = commit
             .one(sql!(
-                "SELECT o.*, g.device_id, j.arrived_as, r.encrypted_since, r.settings_version, m.state AS standing,
+                "SELECT o.*, g.device_id, j.matrix_event_id AS prompt_id, j.arrived_as, r.encrypted_since,
+                    r.settings_version, m.state AS standing,
                      (SELECT floor_at FROM bridge_ledger) AS floor_at,
                      (SELECT event_id FROM bridge_outbox WHERE job_id = o.job_id AND turn = o.turn AND kind = 'status'
                       AND event_id IS NOT NULL ORDER BY id LIMIT 1) AS placeholder,

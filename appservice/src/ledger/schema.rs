@@ -25,6 +25,8 @@ pub static SCHEMA: Schema = Schema {
         "bridge_conversations",
         "bridge_outbox",
         "bridge_rate_limits",
+        "bridge_budgets",
+        "bridge_dismissals",
         "bridge_audit",
     ],
     migrations: |location| {

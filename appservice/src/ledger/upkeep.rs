@@ -29,6 +29,7 @@ impl Ledger {
         for delete in PAST_RETENTION {
             while self.write(sql!(delete, now - self.rules.limits.retention)).await? > 0 {}
         }
+        self.write(sql!("DELETE FROM bridge_budgets WHERE day < $1", now.day())).await?;
         self.write(sql!("DELETE FROM bridge_conversations WHERE used_at < $1", now - CONVERSATIONS_LAST))
             .await
             .map(drop)

@@ -22,12 +22,14 @@ pub const FILES_FOLLOW: &str = "The agent's answer is attached.";
 pub const FILE_WITHHELD: &str = "A file from the agent was withheld, because of its type, its size or their number.";
 pub const FILE_UNDELIVERABLE: &str = "The homeserver refused a file from the agent.";
 
+pub const MASKED: &str = "This answer held something that looked like a credential, which has been masked.";
 pub const NOTHING_TO_CANCEL: &str = "There is nothing to cancel.";
 pub const NO_SUCH_AGENT: &str = "Name an agent that is in this room; !agents lists them.";
 pub const FORGOTTEN: &str = "Your next message here starts a new conversation with that agent.";
 pub const HELP: &str = "Mention an agent to ask it something. Reply to a message or a file to show it that too.
 !agents: the agents in this room
 !ask NAME TEXT: ask without a mention
+!budget: the requests that this room has left today
 !cancel: stop your running requests, as ❌ does for one
 !forget NAME: start a new conversation
 !help: this text";
@@ -54,6 +56,14 @@ pub fn agents<'a>(agents: impl Iterator<Item = &'a Agent>) -> String {
         .fold("Agents that you can use here:".into(), |list, agent| format!("{list}\n{}: {}", agent.name, agent.ghost))
 }
 
+/// For each agent: its name, what the room has used today, and its budget.
+pub fn budgets<'a>(budgets: impl Iterator<Item = (&'a str, i64, Option<u32>)>) -> String {
+    budgets.fold("Requests from this room today, by UTC:".into(), |list, (name, used, budget)| match budget {
+        Some(budget) => format!("{list}\n{name}: {used} of {budget} used"),
+        None => format!("{list}\n{name}: no limit"),
+    })
+}
+
 /// What the asker is told when a job ends with no answer.
 pub fn job_ended(end: JobEnd) -> &'static str {
     use JobEnd::*;
@@ -75,6 +85,11 @@ pub fn job_ended(end: JobEnd) -> &'static str {
         FileUnavailable => "That file cannot be fetched, so nothing was run.",
         FileDamaged => "That file does not match its checksum, so nothing was run; please upload it again.",
         SenderNotAllowed => "You are not allowed to use this agent. Its operator can add you.",
+        RoomNotAllowed => "This agent is not allowed in this room, so nothing was run. Its operator can add the room.",
+        EncryptionRequired => "This agent takes requests only in encrypted rooms, so nothing was run.",
+        EncryptionRefused => "This agent takes no requests from this encrypted room, so nothing was run.",
+        BudgetSpent => "This room has used today's requests for this agent; they start again at midnight UTC.",
+        Quarantined => "This agent cannot prove who it is, so nothing was run. Its operator's log says why.",
         AgentRemoved => "This agent is no longer in service, so nothing was run.",
         TargetChanged => "This agent was reconfigured while your request waited, so nothing was run; please ask again.",
         GhostNotInRoom => "That agent is not in this room, so nothing was run. Invite it, and ask again.",

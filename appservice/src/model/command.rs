@@ -6,6 +6,7 @@ use super::{Private, message::Message};
 pub enum Command {
     Help,
     Agents,
+    Budget,
     Cancel,
     Ask { name: Private<String>, text: Private<String> },
     Forget { name: Private<String> },
@@ -29,6 +30,7 @@ impl Command {
         Some(match word.strip_prefix('!')?.to_lowercase().as_str() {
             "help" => Self::Help,
             "agents" => Self::Agents,
+            "budget" => Self::Budget,
             "cancel" => Self::Cancel,
             "ask" => Self::Ask { name, text: Private(text.into()) },
             "forget" => Self::Forget { name },

@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use sotto_common::backoff::Backoff;
 use strum::{Display, IntoStaticStr};
 
@@ -42,6 +42,13 @@ pub struct Attempt {
     pub next: Next,
 }
 
+impl Attempt {
+    pub fn is_small_talk(&self) -> bool {
+        self.next == Next::End(EnvelopeEnd::Opened)
+            && self.opened.as_ref().is_some_and(|opened| opened.request.is_none())
+    }
+}
+
 #[derive(Debug)]
 pub struct Opened {
     pub message_index: u32,
@@ -58,7 +65,7 @@ pub enum Next {
     AwaitRepair,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum EnvelopeEnd {

@@ -9,7 +9,7 @@ use super::Private;
 pub const LARGEST_FILE_CAP: usize = 16 << 20;
 const MAX_NAME_CHARS: usize = 128;
 
-const DEFAULT_TYPES: [&str; 9] = [
+pub const DEFAULT_TYPES: [&str; 9] = [
     "text/plain",
     "text/csv",
     "text/markdown",

@@ -48,12 +48,10 @@ impl Mention {
 
     /// The checks that are made at admission and again before the call.
     pub fn vet<'a>(&self, agent: Option<&'a Agent>, limits: &Limits, now: Timestamp) -> Result<&'a Agent, JobEnd> {
-        match agent {
-            None => Err(JobEnd::AgentRemoved),
-            Some(agent) if !agent.allows(&self.sender_mxid) => Err(JobEnd::SenderNotAllowed),
-            Some(_) if self.origin_server_ts.min(self.received_at) + limits.max_prompt_age < now => Err(JobEnd::Stale),
-            Some(agent) => Ok(agent),
-        }
+        let agent = agent.ok_or(JobEnd::AgentRemoved)?;
+        agent.policy.takes(&self.sender_mxid, &self.room_id, self.arrived_as)?;
+        let is_stale = self.origin_server_ts.min(self.received_at) + limits.max_prompt_age < now;
+        if is_stale { Err(JobEnd::Stale) } else { Ok(agent) }
     }
 }
 
@@ -135,7 +133,7 @@ pub enum Outcome {
     Ended(JobEnd),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum JobEnd {
@@ -149,6 +147,11 @@ pub enum JobEnd {
     InputTimeout,
 
     SenderNotAllowed,
+    RoomNotAllowed,
+    EncryptionRequired,
+    EncryptionRefused,
+    BudgetSpent,
+    Quarantined,
     AgentRemoved,
     TargetChanged,
     GhostNotInRoom,
@@ -204,9 +207,10 @@ impl JobEnd {
             Answered | EmptyAnswer => ("delivered", "ok"),
             AgentFailed | AgentRejected | AuthRequired => ("delivered", "failed"),
             Cancelled | InputTimeout => ("delivered", "cancelled"),
-            SenderNotAllowed | AgentRemoved | TargetChanged | GhostNotInRoom | ClearInEncryptedRoom | Stale
-            | TooOld | BeforeRestore | UnknownOriginal | RoomCapacity | GlobalCapacity | SenderRate | RoomRate
-            | FollowUpCap | NotDirect | FileTooLarge | FileType | FileUnavailable | FileDamaged => ("denied", "denied"),
+            SenderNotAllowed | RoomNotAllowed | EncryptionRequired | EncryptionRefused | BudgetSpent | Quarantined
+            | AgentRemoved | TargetChanged | GhostNotInRoom | ClearInEncryptedRoom | Stale | TooOld | BeforeRestore
+            | UnknownOriginal | RoomCapacity | GlobalCapacity | SenderRate | RoomRate | FollowUpCap | NotDirect
+            | FileTooLarge | FileType | FileUnavailable | FileDamaged => ("denied", "denied"),
             AcknowledgementLost | Restored => ("ambiguous", "ambiguous"),
             AgentUnreachable | CardUnusable | AgentRefused | ResponseUnreadable | ResponseTooLarge | TaskLost
             | TaskTimeout | ReplyUndeliverable => ("dead", "dead"),

@@ -5,6 +5,7 @@ mod send;
 use std::{future::pending, sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
+use sotto_common::trace::{self, Parent};
 use tokio::time::sleep;
 
 use crate::{
@@ -28,7 +29,9 @@ pub async fn deliver(context: Arc<Context>, message: Leased<Outgoing>) -> Result
         // A homeserver that is away says nothing about this message, however long that lasts.
         _ => outgoing.created_at + context.config.limits.retention < clock::now() && *context.is_caught_up.borrow(),
     };
-    let delivery = match attempt(&context, outgoing).await {
+    let delivery = match trace::span("reply", Parent::Event(outgoing.prompt_id.as_deref()), attempt(&context, outgoing))
+        .await
+    {
         Ok(delivery) => delivery,
         Err(setback) if setback.is_final() || is_hopeless => {
             tracing::warn!(room = %outgoing.room_id, ghost = %outgoing.ghost_mxid, kind = %outgoing.kind, "not sent: {setback}");

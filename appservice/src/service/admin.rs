@@ -1,44 +1,62 @@
-//! The Unix socket through which commands change a running appservice: both its ends.
+//! The Unix socket through which commands reach a running appservice: both its ends.
 
 use std::{sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, bail, ensure};
-use axum::{Router, http::StatusCode, routing::post};
+use anyhow::{Result, bail};
+use axum::{Json, Router, http::StatusCode, routing::post};
+use reqwest::{Client, Method};
+use serde::{Serialize, de::DeserializeOwned};
 use sotto_common::layout::Layout;
 
-use crate::{config::Config, context::Context};
+use super::{health, reload::reload};
+use crate::{clock, context::Context, ledger::Intervention};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub fn router(context: Arc<Context>, layout: Layout) -> Router {
-    let health = super::health::router(context.clone());
-    let reload = async move || {
-        let config = Config::load(&layout).map_err(|error| (StatusCode::CONFLICT, format!("{error:#}")))?;
-        tracing::info!(agents = config.agents.len(), "reloaded the agents");
-        context.agents.send_replace(config.agents);
-        Ok::<_, (StatusCode, String)>(())
+    let (health, reloaded) = (health::router(context.clone()), context.clone());
+    let reload = async move || respond(reload(&reloaded, &layout));
+    let intervene = async move |Json(intervention)| {
+        respond(context.ledger.intervene(intervention, clock::now()).await.map_err(Into::into))
     };
-    Router::new().route("/reload", post(reload)).merge(health)
+    health.route("/reload", post(reload)).route("/intervene", post(intervene))
 }
 
-/// Has the appservice read its agents again. Returns false if it is not running.
-pub async fn reload(layout: &Layout) -> Result<bool> {
-    match client(layout)?.post("http://sotto/reload").send().await {
-        Err(error) if error.is_connect() => Ok(false),
-        response => match response? {
-            response if response.status().is_success() => Ok(true),
-            response => bail!("the file was saved, but the running appservice refused it: {}", response.text().await?),
-        },
+fn respond<T>(result: Result<T>) -> Result<Json<T>, (StatusCode, String)> {
+    result.map(Json).map_err(|error| (StatusCode::CONFLICT, format!("{error:#}")))
+}
+
+/// Each returns `None` if no appservice runs in the folder.
+pub struct Running<'a>(pub &'a Layout);
+
+impl Running<'_> {
+    /// Has it read its agents again.
+    pub async fn reload(&self) -> Result<Option<()>> {
+        self.post("reload", ()).await
     }
-}
 
-pub async fn health(layout: &Layout) -> Result<()> {
-    let response =
-        client(layout)?.get("http://sotto/healthz").send().await.ok().context("the appservice does not answer")?;
-    ensure!(response.status().is_success(), "{}", response.text().await?.trim());
-    Ok(())
-}
+    pub async fn intervene(&self, intervention: Intervention) -> Result<Option<Option<bool>>> {
+        self.post("intervene", intervention).await
+    }
 
-fn client(layout: &Layout) -> reqwest::Result<reqwest::Client> {
-    reqwest::Client::builder().unix_socket(layout.admin_socket()).tls_certs_only([]).timeout(TIMEOUT).build()
+    /// `check` is `healthz` or `readyz`. The error says what is wrong.
+    pub async fn check(&self, check: &str) -> Result<Option<()>> {
+        Ok(self.call(Method::GET, check, ()).await?.map(drop))
+    }
+
+    async fn post<T: DeserializeOwned>(&self, path: &str, body: impl Serialize) -> Result<Option<T>> {
+        Ok(self.call(Method::POST, path, body).await?.map(|text| serde_json::from_str(&text)).transpose()?)
+    }
+
+    async fn call(&self, method: Method, path: &str, body: impl Serialize) -> Result<Option<String>> {
+        let client =
+            Client::builder().unix_socket(self.0.admin_socket()).tls_certs_only([]).timeout(TIMEOUT).build()?;
+        match client.request(method, format!("http://sotto/{path}")).json(&body).send().await {
+            Err(error) if error.is_connect() => Ok(None),
+            response => match response? {
+                response if response.status().is_success() => Ok(Some(response.text().await?)),
+                response => bail!("{}", response.text().await?.trim()),
+            },
+        }
+    }
 }

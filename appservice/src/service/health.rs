@@ -8,12 +8,12 @@ use axum::{
     http::{StatusCode, header::CONTENT_TYPE},
     routing::get,
 };
+use sotto_common::process::OPENMETRICS;
 use tokio::time::timeout;
 
 use crate::{clock, context::Context};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
-const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 pub fn router(context: Arc<Context>) -> Router {
     Router::new()
@@ -24,11 +24,20 @@ pub fn router(context: Arc<Context>) -> Router {
 
 pub fn metrics_router(context: Arc<Context>) -> Router {
     let metrics = async |State(context): State<Arc<Context>>| {
-        if let Some(sidecar) = &context.sidecar
-            && let Ok(Ok(status)) = timeout(CHECK_TIMEOUT, sidecar.status()).await
-        {
-            context.metrics.mirror_findings(status.findings);
+        let metrics = &context.metrics;
+        if let Some(sidecar) = &context.sidecar {
+            let status = timeout(CHECK_TIMEOUT, sidecar.status()).await.ok().and_then(Result::ok);
+            metrics.set_up("sidecar", status.is_some());
+            status.into_iter().for_each(|status| metrics.mirror_findings(status.findings));
         }
+        let backlog = timeout(CHECK_TIMEOUT, context.ledger.records().backlog()).await.ok().and_then(Result::ok);
+        metrics.set_up("ledger", backlog.is_some());
+        metrics.set_backlog(&backlog.unwrap_or_default(), clock::now());
+        metrics.set_up("homeserver", *context.homeserver_is_up.borrow());
+        let ready = context.ready_ghosts.borrow();
+        metrics
+            .unready_ghosts
+            .set(context.agents.borrow().keys().filter(|ghost| !ready.contains(*ghost)).count() as i64);
         ([(CONTENT_TYPE, OPENMETRICS)], context.metrics.render())
     };
     Router::new().route("/metrics", get(metrics)).with_state(context)

@@ -5,14 +5,14 @@ mod health;
 mod housekeeping;
 mod neighbours;
 mod profiles;
+mod reload;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use axum::serve::ListenerExt;
-use sotto_common::{files, layout::Layout, process, walls::Walls};
+use sotto_common::{files, layout::Layout, process, trace, walls::Walls};
 use tokio::{
-    net::TcpListener,
     task::JoinSet,
     time::{sleep, timeout},
 };
@@ -25,20 +25,22 @@ const CONCURRENT_REVIEWS: usize = 8;
 const LAST_WRITES_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
-    let config = Config::load(&layout)?;
+    let (settings_text, config) = (std::fs::read(layout.app_settings()).ok(), Config::load(&layout)?);
     process::start_logging(config.shared.log_level);
     Walls { readable: &["/".into()], hidden: &layout.crypto(), writable: &[&layout.app()] }.raise();
     let stop = process::stop_requested(supervised)?;
+    let _traces = trace::start("sotto", config.shared.otlp_endpoint.as_ref())?;
     // Replicas may share a ledger, but not a folder, whose socket is one process's.
     let _lock = files::lock(&layout.app().join("lock"), "sotto")?;
-    let context = Arc::new(Context::new(config).await?);
+    let context = Arc::new(Context::new(config, settings_text).await?);
     let Config { listen, metrics_listen, concurrency, drain_timeout, .. } = context.config;
 
     let api = intake::api::router(context.clone()).merge(health::router(context.clone()));
-    let listener = bind(listen, "listen").await?.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let listener = files::bind(listen, "listen").await?.tap_io(|stream| drop(stream.set_nodelay(true)));
     let api = axum::serve(listener, api).with_graceful_shutdown(context.draining.clone().cancelled_owned());
-    let metrics = axum::serve(bind(metrics_listen, "metrics_listen").await?, health::metrics_router(context.clone()));
-    let admin = axum::serve(files::listen(&layout.admin_socket())?, admin::router(context.clone(), layout));
+    let metrics =
+        axum::serve(files::bind(metrics_listen, "metrics_listen").await?, health::metrics_router(context.clone()));
+    let admin = axum::serve(files::listen(&layout.admin_socket())?, admin::router(context.clone(), layout.clone()));
 
     // These finish what they have begun. The others may stop anywhere.
     let (mut working, mut replying, mut background) = (JoinSet::new(), JoinSet::new(), JoinSet::new());
@@ -61,6 +63,7 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     ));
     background.spawn(reply::keep_outage_notices_back(context.clone()));
     background.spawn(profiles::keep_current(context.clone()));
+    background.spawn(reload::follow_the_file(context.clone(), layout));
     background.spawn(housekeeping::attend(context.clone()));
     background.spawn(intake::catch_up::run(context.clone()));
     background.spawn(neighbours::watch_homeserver(context.clone()));
@@ -100,8 +103,4 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
         Ok(())
     };
     timeout(LAST_WRITES_TIMEOUT, last_writes).await.context("the ledger did not close in time")?
-}
-
-async fn bind(address: SocketAddr, setting: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (the setting `{setting}`)"))
 }

@@ -12,11 +12,16 @@ use std::{
 };
 
 use lru::LruCache;
-use sotto_common::{link, settings::Setting};
+use sotto_common::{
+    link,
+    settings::{Form, Setting},
+    trace,
+};
 use sotto_proto::{MAX_MESSAGE_BYTES, crypto_client::CryptoClient};
 use tokio::time::Instant;
 use tonic::{
-    Code, Response, Status,
+    Code, Request, Response, Status,
+    metadata::MetadataMap,
     transport::{Channel, Endpoint},
 };
 use url::Url;
@@ -39,6 +44,8 @@ pub enum Address {
 }
 
 impl Setting for Address {
+    const FORM: Form = Form::Text("path or URL");
+
     fn parse(text: &str) -> std::result::Result<Self, String> {
         match Url::parse(text) {
             Ok(url) if url.scheme() == "https" => Ok(Self::Tls(url)),
@@ -102,10 +109,16 @@ impl Links {
         &self,
         ghost: &str,
         request: R,
-        call: impl Fn(Client, R) -> F,
+        call: impl Fn(Client, Request<R>) -> F,
     ) -> Result<T> {
+        let call = |link: &Link, message| {
+            call(
+                link.client.clone(),
+                Request::from_parts(MetadataMap::from_headers(trace::headers()), Default::default(), message),
+            )
+        };
         if let [only] = &self.all[..] {
-            return Ok(call(only.client.clone(), request).await?.into_inner());
+            return Ok(call(only, request).await?.into_inner());
         }
         let owners = || self.owners.lock().unwrap_or_else(PoisonError::into_inner);
         let owner =
@@ -113,7 +126,7 @@ impl Links {
         let (mut links, mut refusal) = (self.usable(), Status::unavailable("none is configured"));
         links.sort_by_cached_key(|link| (Some(&link.address) != owner.as_ref(), digest(&[ghost, &link.address])));
         for link in links {
-            match call(link.client.clone(), request.clone()).await {
+            match call(link, request.clone()).await {
                 // Only a failure of the connection has a source.
                 Err(status) if status.code() == Code::Aborted || status.source().is_some() => refusal = status,
                 answer => {

@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use toml_edit::DocumentMut;
 
 use super::SettingsFile;
@@ -21,7 +21,25 @@ pub fn edit<T>(
     let mut document = fs::read_to_string(path)?.parse().ok().context("the settings changed; try again")?;
     change(&mut document)?;
     let text = document.to_string();
-    let settings =
-        read(SettingsFile::parse(path.display().to_string(), text.clone())?).context("nothing was changed")?;
+    let settings = read(SettingsFile::parse(path, text.clone())?).context("nothing was changed")?;
     files::write_private(&fs::canonicalize(path)?, text.as_bytes()).map(|()| settings)
+}
+
+/// Puts a new value where the secret `key` is kept: in the settings, or in the file that they name.
+pub fn replace_secret(path: &Path, key: &str, secret: &str) -> Result<()> {
+    for variable in ["", "_FILE"].map(|suffix| format!("SOTTO_{}{suffix}", key.to_uppercase())) {
+        ensure!(std::env::var_os(&variable).is_none(), "{variable} is set, and would override the new `{key}`");
+    }
+    let replace = |settings: &mut DocumentMut| {
+        if let Some(file) = settings.get(&format!("{key}_file")).and_then(|file| file.as_str()) {
+            return files::write_private(&path.with_file_name("").join(file), secret.as_bytes());
+        }
+        let old = settings.get_mut(key).and_then(|old| old.as_value_mut());
+        let old = old.with_context(|| format!("`{key}` is not set in {}", path.display()))?;
+        let comments = old.decor().clone();
+        *old = secret.into();
+        *old.decor_mut() = comments;
+        Ok(())
+    };
+    edit(path, replace, |_| Ok(()))
 }

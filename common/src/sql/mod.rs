@@ -20,7 +20,7 @@ pub use statement::Sql;
 use url::Url;
 pub use value::{Parameter, Row, Value};
 
-use crate::settings::Setting;
+use crate::settings::{Form, Setting};
 
 /// Where a database is.
 #[derive(Clone, Debug)]
@@ -32,6 +32,8 @@ pub enum Location {
 }
 
 impl Setting for Location {
+    const FORM: Form = Form::Secret;
+
     fn parse(text: &str) -> std::result::Result<Self, String> {
         let url = SecretString::from(text);
         match Url::parse(url.expose_secret()) {

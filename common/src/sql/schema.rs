@@ -92,3 +92,38 @@ impl Schema {
         Ok(applied.len())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use sqlx::{SqlSafeStr, migrate::MigrationType};
+
+    use super::*;
+
+    fn up_to<const VERSION: usize>(_: &Location) -> Vec<Migration> {
+        let steps = ["CREATE TABLE t (old TEXT); INSERT INTO t VALUES ('kept')", "ALTER TABLE t RENAME old TO new"];
+        (1..)
+            .zip(&steps[..VERSION])
+            .map(|(version, step)| {
+                Migration::new(version, "".into(), MigrationType::Simple, step.into_sql_str(), false)
+            })
+            .collect()
+    }
+
+    #[tokio::test]
+    async fn an_upgrade_copies_sqlite_before_it_migrates() {
+        static OLD: Schema =
+            Schema { name: "ledger", program: "sotto", setting: "", tables: &[], migrations: up_to::<1> };
+        static NEW: Schema = Schema { migrations: up_to::<2>, ..OLD };
+        let folder = tempfile::tempdir().unwrap();
+        let [in_use, copy] = ["a.sqlite", "a.v1.sqlite"].map(|name| Location::Sqlite(folder.path().join(name)));
+        Database::open(&in_use, &OLD).await.unwrap().close().await;
+        assert!(Database::inspect(&copy, &OLD).await.is_err() && Database::inspect(&in_use, &NEW).await.is_err());
+
+        for (database, select) in [
+            (Database::open(&in_use, &NEW).await, "SELECT new FROM t"),
+            (Database::open(&copy, &OLD).await, "SELECT old FROM t"),
+        ] {
+            assert_eq!(database.unwrap().read::<(String,)>(sql!(select)).await.unwrap(), [("kept".into(),)]);
+        }
+    }
+}

@@ -11,13 +11,18 @@ use anyhow::{Result, bail};
 use clap::{Args, Parser};
 use ruma::{OwnedUserId, UserId};
 
-use sotto_common::layout::Layout;
+use sotto_common::{commands::About, layout::Layout};
 
 use crate::config::Config;
 
+const EXAMPLES: &str = "Examples:
+  sotto-crypto recovery-key --dir sotto
+  sotto-crypto backup keys.backup --dir sotto
+  sotto-crypto recover --dir sotto < recovery-key.txt";
+
 /// Sotto's crypto sidecar: it owns the ghosts' devices and keys.
 #[derive(Parser)]
-#[command(name = "sotto-crypto", version)]
+#[command(name = "sotto-crypto", version, after_help = EXAMPLES)]
 pub struct Command {
     #[command(subcommand)]
     action: Action,
@@ -34,7 +39,13 @@ enum Action {
         supervised: bool,
     },
     /// Print each ghost's fingerprints
-    Identities(Dir),
+    Identities {
+        #[command(flatten)]
+        dir: Dir,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
     /// Compare emoji with a person's client, so that each side marks the other as verified
     Verify {
         /// The ghost's user ID, or its agent's name
@@ -86,6 +97,8 @@ enum Action {
     MoveToPostgres(Dir),
     /// Succeed if the sidecar of this folder runs and reaches its key store
     Health(Dir),
+    #[command(flatten)]
+    About(About),
 }
 
 #[derive(Args)]
@@ -101,7 +114,7 @@ impl Command {
         let layout = |dir: Dir| Layout(dir.dir);
         match self.action {
             Action::Serve { dir, supervised } => serve::run(&layout(dir), supervised).await,
-            Action::Identities(dir) => running::print_identities(&layout(dir)).await,
+            Action::Identities { dir, json } => running::print_identities(&layout(dir), json).await,
             Action::Verify { ghost, user, dir } => running::verify(&layout(dir), &ghost, user).await,
             Action::RecoveryKey(dir) => recovery::print_key(&layout(dir)),
             Action::Recover { ghosts, dir } => recovery::recover(&layout(dir), &ghosts).await,
@@ -111,6 +124,7 @@ impl Command {
             Action::Restore { file, dir } => store::restore(&layout(dir), &file).await,
             Action::RotateStoreKey(dir) => store::rotate_key(&layout(dir)).await,
             Action::MoveToPostgres(dir) => store::move_to_postgres(&layout(dir)).await,
+            Action::About(about) => about.run::<Self>(Config::describe),
             Action::Health(dir) => running::health(&layout(dir)).await,
         }
     }

@@ -3,7 +3,8 @@
 use std::{io::stdin, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use sotto_common::layout::Layout;
+use serde_json::{Value, json};
+use sotto_common::{commands, layout::Layout};
 use sotto_proto::{
     HealthRequest, IdentitiesRequest, Identity, VerifyRequest, verify_request::Move, verify_response::Stage,
 };
@@ -19,21 +20,26 @@ pub async fn health(layout: &Layout) -> Result<()> {
     admin::connect(&layout.crypto()).await?.health(HealthRequest {}).await.map(drop).map_err(plain)
 }
 
-pub async fn print_identities(layout: &Layout) -> Result<()> {
+pub async fn print_identities(layout: &Layout, as_json: bool) -> Result<()> {
     let identities = admin::connect(&layout.crypto()).await?.identities(IdentitiesRequest {}).await.map_err(plain)?;
-    let mut all_work = true;
-    for Identity { ghost, master_key, device_id, device_key, problem } in identities.into_inner().identities {
-        all_work &= problem.is_empty();
-        match problem.is_empty() {
-            true => println!(
-                "{ghost}\n  master key: {}\n  device:     {device_id}\n  device key: {}",
-                grouped(&master_key),
-                grouped(&device_key)
-            ),
-            false => println!("{ghost}\n  {problem}"),
-        }
-    }
-    ensure!(all_work, "not every ghost is working");
+    let identities = identities.into_inner().identities;
+    let describe = |Identity { ghost, master_key, device_id, device_key, problem }: &Identity| match problem.is_empty()
+    {
+        true => format!(
+            "{ghost}\n  master key: {}\n  device:     {device_id}\n  device key: {}\n",
+            grouped(master_key),
+            grouped(device_key)
+        ),
+        false => format!("{ghost}\n  {problem}\n"),
+    };
+    let record = |Identity { ghost, master_key, device_id, device_key, problem }: &Identity| json!({ "ghost": ghost, "master_key": master_key, "device_id": device_id, "device_key": device_key, "problem": problem });
+    let text = if as_json {
+        format!("{:#}\n", Value::from_iter(identities.iter().map(record)))
+    } else {
+        identities.iter().map(describe).collect()
+    };
+    commands::print(text.as_bytes())?;
+    ensure!(identities.iter().all(|identity| identity.problem.is_empty()), "not every ghost is working");
     Ok(())
 }
 

@@ -4,11 +4,8 @@ use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
-use sotto_common::{files, layout::Layout, link, process, walls::Walls};
-use tokio::{
-    net::TcpListener,
-    time::{sleep, timeout},
-};
+use sotto_common::{files, layout::Layout, link, process, trace, walls::Walls};
+use tokio::time::{sleep, timeout};
 
 use crate::{
     config::Config,
@@ -37,6 +34,7 @@ pub async fn run(layout: &Layout, supervised: bool) -> Result<()> {
     Walls { readable: &readable, hidden: &layout.0, writable: &[&folder, sockets] }.raise();
 
     let stop = process::stop_requested(supervised)?;
+    let _traces = trace::start("sotto-crypto", config.shared.otlp_endpoint.as_ref())?;
     let (store, transport) = (KeyStore::open(&folder, &config.key_store).await?, config.shared.transport()?);
     if store.is_empty().await?
         && let Ok(Ok(ghosts)) = timeout(ROSTER_TIMEOUT, Roster::new(&transport).ghosts()).await
@@ -53,16 +51,16 @@ pub async fn run(layout: &Layout, supervised: bool) -> Result<()> {
     tokio::spawn(remind_to_fetch(recovery_key.name(), folder.clone()));
     let admin = Door::open(&folder)?;
     let listener = match tls {
-        Some((address, tls)) => {
-            let listener = TcpListener::bind(address)
-                .await
-                .with_context(|| format!("cannot listen on {address} (the setting `grpc_listen`)"))?;
-            Listener::Tls(listener, Box::new(tls))
-        }
+        Some((address, tls)) => Listener::Tls(files::bind(address, "grpc_listen").await?, Box::new(tls)),
         None => Listener::Socket(files::listen(&config.socket)?),
     };
+    let metrics = match config.metrics_listen {
+        Some(address) => Some(files::bind(address, "crypto_metrics_listen").await?),
+        None => None,
+    };
     tracing::info!("the sidecar is listening");
-    service::serve(listener, admin, Arc::new(Surroundings::new(config, store, recovery_key, transport)), stop).await
+    service::serve(listener, admin, metrics, Arc::new(Surroundings::new(config, store, recovery_key, transport)), stop)
+        .await
 }
 
 async fn remind_to_fetch(key_name: String, folder: PathBuf) {

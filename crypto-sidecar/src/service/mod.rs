@@ -2,29 +2,42 @@
 
 pub mod admin;
 mod attachments;
+mod metrics;
 mod registry;
 
 use std::{sync::Arc, time::Duration};
 
+use axum::{
+    Router,
+    http::{HeaderMap, header::CONTENT_TYPE},
+    routing::get,
+};
 use futures_util::{StreamExt, future::ready, stream::BoxStream};
+use metrics::Metrics;
 use registry::Registry;
 use ruma::{OwnedRoomId, RoomId, serde::Raw};
-use sotto_common::link;
+use sotto_common::{
+    link, process,
+    trace::{self, Parent},
+};
 use sotto_proto::{
     self as proto, MAX_EVENTS_PER_OPEN, MAX_MESSAGE_BYTES, RETRY_AFTER_MS,
     crypto_server::{Crypto, CryptoServer},
     opening,
 };
-use tokio::net::{TcpListener, UnixListener};
+use tokio::{
+    net::{TcpListener, UnixListener},
+    time::Instant,
+};
 use tokio_stream::wrappers::{BroadcastStream, UnixListenerStream};
 use tonic::{
-    Request, Response, Status,
+    Code, Request, Response, Status,
     transport::{Server, ServerTlsConfig, server::TcpIncoming},
 };
 
 use crate::{
     fault::Fault,
-    ghost::{Audience, Condition, Handle, OpenEvents, SealEvent, Surroundings, ago},
+    ghost::{Audience, Handle, OpenEvents, SealEvent, Surroundings, ago},
 };
 
 const LONGEST_WATCH: Duration = Duration::from_secs(600);
@@ -38,11 +51,18 @@ pub enum Listener {
 pub async fn serve(
     listener: Listener,
     admin: admin::Door,
+    metrics_listener: Option<TcpListener>,
     surroundings: Arc<Surroundings>,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let registry = Arc::new(Registry::new(surroundings));
-    let service = CryptoServer::new(Service(registry.clone())).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let service = Arc::new(Service(registry.clone(), Metrics::new()));
+    if let Some(listener) = metrics_listener {
+        let service = service.clone();
+        let metrics = async move || ([(CONTENT_TYPE, process::OPENMETRICS)], service.1.render(service.0.status()));
+        tokio::spawn(axum::serve(listener, Router::new().route("/metrics", get(metrics))).into_future());
+    }
+    let service = CryptoServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let serve = async {
         match listener {
             Listener::Socket(listener) => {
@@ -63,7 +83,7 @@ pub async fn serve(
     Ok(())
 }
 
-struct Service(Arc<Registry>);
+struct Service(Arc<Registry>, Metrics);
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -72,12 +92,13 @@ impl Crypto for Service {
     type WatchKeysStream = BoxStream<'static, Result<proto::KeyLanded, Status>>;
 
     async fn provision(&self, request: Request<proto::ProvisionRequest>) -> Reply<proto::ProvisionResponse> {
-        let device = self.on(self.0.ghost(&request.get_ref().ghost)?.device()).await?;
+        let device =
+            self.on("provision", request.metadata().as_ref(), self.0.ghost(&request.get_ref().ghost)?.device()).await?;
         Ok(Response::new(proto::ProvisionResponse { device_id: device.into() }))
     }
 
     async fn open(&self, request: Request<proto::OpenRequest>) -> Reply<proto::OpenResponse> {
-        let request = request.into_inner();
+        let (metadata, _, request) = request.into_parts();
         if request.events.len() > MAX_EVENTS_PER_OPEN {
             return Err(Status::invalid_argument(format!("open at most {MAX_EVENTS_PER_OPEN} events at once")));
         }
@@ -89,10 +110,14 @@ impl Crypto for Service {
             purpose,
             watch_for: Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH),
         };
-        let openings = self.on(self.0.ghost(&request.ghost)?.open(events)).await?.into_iter().map(|opening| {
-            let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
-            proto::Opening { result: Some(result) }
-        });
+        let openings =
+            self.on("open", metadata.as_ref(), self.0.ghost(&request.ghost)?.open(events)).await?.into_iter().map(
+                |opening| {
+                    let result =
+                        opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
+                    proto::Opening { result: Some(result) }
+                },
+            );
         Ok(Response::new(proto::OpenResponse { openings: openings.collect() }))
     }
 
@@ -103,19 +128,25 @@ impl Crypto for Service {
     }
 
     async fn prepare_room(&self, request: Request<proto::Audience>) -> Reply<proto::PrepareRoomResponse> {
-        let (ghost, audience) = self.audience(request.into_inner())?;
-        self.on(ghost.prepare(audience)).await?;
+        let (metadata, _, audience) = request.into_parts();
+        let (ghost, audience) = self.audience(audience)?;
+        self.on("prepare", metadata.as_ref(), ghost.prepare(audience)).await?;
         Ok(Response::new(proto::PrepareRoomResponse {}))
     }
 
     async fn seal(&self, request: Request<proto::SealRequest>) -> Reply<proto::SealResponse> {
-        let proto::SealRequest { audience, event_type, content } = request.into_inner();
+        let (metadata, _, proto::SealRequest { audience, event_type, content }) = request.into_parts();
         let (ghost, audience) = self.audience(audience.unwrap_or_default())?;
         let content = serde_json::from_str::<serde_json::Map<_, _>>(&content)
             .and_then(|object| Raw::new(&object))
             .map_err(|_| Status::invalid_argument("the content is not a JSON object"))?;
         Ok(Response::new(
-            self.on(ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() })).await?,
+            self.on(
+                "seal",
+                metadata.as_ref(),
+                ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() }),
+            )
+            .await?,
         ))
     }
 
@@ -128,22 +159,21 @@ impl Crypto for Service {
     }
 
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
-        let mut status =
-            proto::StatusResponse { findings: self.0.surroundings.findings.counts(), ..Default::default() };
-        for (ghost, condition) in self.0.conditions() {
-            match condition {
-                Condition::Unchecked => {}
-                Condition::Published => status.published.push(ghost.into()),
-                Condition::Stopped(reason) => status.stopped.extend([(ghost.into(), reason)]),
-            }
-        }
-        Ok(Response::new(status))
+        Ok(Response::new(self.0.status()))
     }
 }
 
 impl Service {
-    async fn on<T>(&self, ghost: impl Future<Output = Result<T, Fault>>) -> Result<T, Status> {
-        self.0.while_present(async { Ok(ghost.await?) }).await
+    async fn on<T>(
+        &self,
+        call: &'static str,
+        headers: &HeaderMap,
+        ghost: impl Future<Output = Result<T, Fault>>,
+    ) -> Result<T, Status> {
+        let (began, work) = (Instant::now(), self.0.while_present(async { Ok(ghost.await?) }));
+        let result = trace::span(call, Parent::Caller(headers), work).await;
+        self.1.count(call, result.as_ref().err().map_or(Code::Ok, Status::code), began.elapsed());
+        result
     }
 
     fn audience(&self, audience: proto::Audience) -> Result<(Handle, Audience), Status> {

@@ -8,6 +8,7 @@ use std::{
 
 use futures_util::future::join_all;
 use ruma::{OwnedUserId, UserId};
+use sotto_proto::StatusResponse;
 use tokio::{task::JoinHandle, time::timeout};
 use tonic::Status;
 
@@ -74,8 +75,17 @@ impl Registry {
         }
     }
 
-    pub fn conditions(&self) -> Vec<(OwnedUserId, Condition)> {
-        self.owners().iter().flatten().map(|(user, (handle, _))| (user.clone(), handle.condition())).collect()
+    pub fn status(&self) -> StatusResponse {
+        let mut status = StatusResponse { findings: self.surroundings.findings.counts(), ..Default::default() };
+
+        for (ghost, (handle, _)) in self.owners().iter().flatten() {
+            match handle.condition() {
+                Condition::Unchecked => {}
+                Condition::Published => status.published.push(ghost.to_string()),
+                Condition::Stopped(reason) => status.stopped.extend([(ghost.to_string(), reason)]),
+            }
+        }
+        status
     }
 
     pub async fn close(&self) {

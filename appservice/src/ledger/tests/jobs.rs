@@ -39,7 +39,7 @@ on_both_databases! {
             old.never_left(&stale, f.now).await,
             old.task_accepted(&stale, &ids, f.now).await.map(drop),
             old.conclude(&stale, &outcome, &ids, f.now).await,
-            old.postpone(stale.lease, f.now, true, f.now).await,
+            old.postpone(stale.lease, f.now, true, "", f.now).await,
         ] {
             assert!(matches!(refused, Err(Error::Fenced)));
         }

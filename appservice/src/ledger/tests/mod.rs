@@ -25,6 +25,7 @@ mod conversations;
 mod envelopes;
 mod intake;
 mod jobs;
+mod model;
 
 use std::{sync::Arc, time::Duration};
 
@@ -37,11 +38,12 @@ use tokio::sync::watch;
 use super::*;
 use crate::model::{
     RoomId, Timestamp,
-    agent::{Agent, Senders},
+    agent::Agent,
     envelope::{Attempt, Envelope, EnvelopeEnd, Next, Opened},
     event::{self, Event},
     job::{AgentIds, Job, Outcome},
     outgoing::Body,
+    policy::Policy,
 };
 
 const A: &str = "@agent-a:x";
@@ -59,7 +61,10 @@ struct Fixture {
 fn rules() -> Rules {
     let agent = |name: &str| {
         let (ghost, url) = (format!("@agent-{name}:x").parse().unwrap(), "http://localhost".parse().unwrap());
-        let agent = Agent::new(name.into(), ghost, url, vec![Senders::Server("x".into())]);
+        let (card_url, card_keys, display_name, avatar, credentials) = Default::default();
+        let policy = Policy::allowing(&["x"]);
+        let agent =
+            Agent { name: name.into(), ghost, url, card_url, card_keys, policy, display_name, avatar, credentials };
         (agent.ghost.clone(), Arc::new(agent))
     };
     let (_, agents) = watch::channel(Arc::new(Agents::from(["a", "b"].map(agent))));

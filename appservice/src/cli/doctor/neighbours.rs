@@ -1,0 +1,159 @@
+//! The checks on the running programs, the homeserver and the agents.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures_util::{StreamExt, stream};
+use sotto_common::layout::Layout;
+use tokio::time::timeout;
+
+use super::{Checks, Outcome, problem};
+use crate::{
+    a2a::{A2a, CardError},
+    config::Config,
+    homeserver::Homeserver,
+    model::{UserId, agent::Agent},
+    service::admin::Running,
+    sidecar::Sidecar,
+};
+
+const OLDEST_SYNAPSE: [u32; 2] = [1, 141];
+const UPGRADE: &str = "upgrade to Synapse 1.141 or later";
+const PATIENCE: Duration = Duration::from_secs(15);
+const CONCURRENT_CHECKS: usize = 16;
+
+pub(super) async fn check(checks: &mut Checks, layout: &Layout, config: &Config) -> Result<()> {
+    let homeserver = Homeserver::new(config.shared.transport()?, config.appservice_id.clone());
+    let is_running = checks.add(
+        "appservice",
+        match Running(layout).check("healthz").await {
+            Ok(Some(())) => Ok("running, and able to commit".into()),
+            Ok(None) => Err(problem("it is not running", "start it with `sotto up`")),
+            Err(error) => Err(problem(error, "free some disk space, or bring PostgreSQL back; its log says which")),
+        },
+    );
+    let is_known = checks.add("homeserver", in_time(version(&homeserver)).await)
+        && checks.add("as_token", in_time(as_token(&homeserver, config)).await);
+    if is_known && is_running {
+        checks.add("hs_token", in_time(hs_token(&homeserver)).await);
+    }
+    let sidecar = Sidecar::new(&config.sidecars, &config.folder).unwrap_or_else(|error| {
+        checks.add("sidecar", Err(problem(error, "run `sotto certificates`, and give each process its pair")));
+        None
+    });
+    let mut has_sidecar = false;
+    for link in sidecar.iter().flat_map(Sidecar::links) {
+        let remedy = "start `sotto-crypto serve` (`sotto up` does) and read its log; check `sidecar`, and over TCP the certificates";
+        let status = async { link.status().await.map(|_| "answers".into()).map_err(|error| problem(error, remedy)) };
+        let answers = checks.add(format!("sidecar {}", link.address), in_time(status).await);
+        link.set_up(answers);
+        has_sidecar |= answers;
+    }
+    if config.agents.is_empty() {
+        checks.add("agents", Err(problem("there are none", "add one with `sotto agent add NAME URL`")));
+    }
+    let (a2a, sidecar) = (A2a::new(PATIENCE, 0)?, sidecar.filter(|_| has_sidecar && is_known));
+    let of_agent = async |agent: &Arc<Agent>| {
+        let ghost = match &sidecar {
+            Some(sidecar) => {
+                Some((format!("ghost {}", agent.ghost), in_time(ghost(&homeserver, sidecar, &agent.ghost)).await))
+            }
+            None => None,
+        };
+        ghost.into_iter().chain([(format!("agent {}", agent.name), card(&a2a, agent).await)])
+    };
+    for (check, outcome) in stream::iter(config.agents.values())
+        .map(of_agent)
+        .buffered(CONCURRENT_CHECKS)
+        .collect::<Vec<_>>()
+        .await
+        .into_iter()
+        .flatten()
+    {
+        checks.add(check, outcome);
+    }
+    Ok(())
+}
+
+async fn in_time(check: impl Future<Output = Outcome>) -> Outcome {
+    timeout(PATIENCE, check).await.unwrap_or_else(|_| {
+        Err(problem("no answer came in 15 s", "see whether it, or what it calls, is frozen or overloaded"))
+    })
+}
+
+async fn version(homeserver: &Homeserver) -> Outcome {
+    let remedy = "start Synapse, or set `homeserver` to the address of its client API";
+    let software = homeserver.software().await.map_err(|error| problem(error, remedy))?;
+    let Some(version) = software.strip_prefix("Synapse/") else {
+        return Ok("answers, and does not say which version it is".into());
+    };
+    match Vec::from_iter(version.split('.').take(2).flat_map(str::parse::<u32>))[..] < OLDEST_SYNAPSE[..] {
+        true => Err(problem(format!("Synapse {version} gives an appservice no devices"), UPGRADE)),
+        false => Ok(format!("Synapse {version}")),
+    }
+}
+
+async fn as_token(homeserver: &Homeserver, config: &Config) -> Outcome {
+    let remedy = "list registration.yaml under `app_service_config_files` in homeserver.yaml, and restart Synapse";
+    let (user, _) = homeserver.who_am_i(None).await.map_err(|error| problem(error, remedy))?;
+    match user.server() {
+        server if server == config.shared.namespace.server => Ok("accepted".into()),
+        server => Err(problem(
+            format!("the homeserver is called {server}"),
+            "set `server_name` to that, in both settings files and in the registration's `regex`",
+        )),
+    }
+}
+
+async fn hs_token(homeserver: &Homeserver) -> Outcome {
+    homeserver.ping().await.map(|()| "the homeserver's ping arrives".into()).map_err(|error| {
+        let remedy = if error.is("M_BAD_STATUS") {
+            "give Synapse the current registration.yaml and restart both; its `hs_token` differs, or its `url` leads elsewhere"
+        } else if error.is("M_FORBIDDEN") {
+            "set `appservice_id` to the `id` in the registration"
+        } else {
+            "set the registration's `url` to an address at which Synapse reaches `listen`, and restart Synapse"
+        };
+        problem(format!("the ping failed: {error}"), remedy)
+    })
+}
+
+async fn ghost(homeserver: &Homeserver, sidecar: &Sidecar, ghost: &UserId) -> Outcome {
+    let remedy = "make the registration's `regex` cover it: `ghost_prefix` has changed, or Sotto has not started since it was added";
+    homeserver.who_am_i(Some((ghost, None))).await.map_err(|error| problem(error, remedy))?;
+    let device =
+        sidecar.provision(ghost).await.map_err(|error| match (error.ghost_is_stopped(), error.to_string()) {
+            (true, message) => match message.split_once(". ") {
+                Some((finding, remedy)) => problem(finding, remedy),
+                None => problem(message, "stop the sidecar, and run `sotto-crypto restore` or `sotto-crypto recover`"),
+            },
+            (false, message) => problem(
+                message,
+                "give sotto-crypto.toml the same `homeserver` and `as_token` as sotto.toml, and read the sidecar's log",
+            ),
+        })?;
+    match homeserver.who_am_i(Some((ghost, Some(&device)))).await {
+        Ok((_, Some(honoured))) if honoured == device => {
+            Ok(format!("its device {device} and its identity agree with the homeserver"))
+        }
+        Ok(_) => Err(problem("the homeserver ignores the device that a request names", UPGRADE)),
+        Err(error) => Err(problem(error, "stop the sidecar and run `sotto-crypto recover`")),
+    }
+}
+
+async fn card(a2a: &A2a, agent: &Arc<Agent>) -> Outcome {
+    a2a.card(agent)
+        .await
+        .map(|card| format!("its card is that of {:?}, version {:?}", card.name, card.version))
+        .map_err(|error| {
+            let remedy = match error {
+                CardError::Unreachable(_) => "start the agent, or mend its `url`",
+                CardError::Unusable(_) => "check its `url`, its `card` and its credentials",
+                CardError::Unverified(_) => {
+                    "find out why the card changed; if its key was rotated, add the new one to `card_keys_file`"
+                }
+                CardError::Credentials(_) => "mend that file or variable",
+            };
+            problem(error, remedy)
+        })
+}

@@ -4,18 +4,30 @@ use std::{
     fs::{self, DirBuilder, File, Permissions, TryLockError},
     io::{ErrorKind, Write},
     net::SocketAddr,
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown},
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown},
     path::Path,
 };
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::process::geteuid;
 use tempfile::NamedTempFile;
 use tokio::net::{TcpListener, UnixListener};
 
+/// What root makes in a service's folder must belong to that service, or it could not start again.
+pub fn adopt(new: &Path) -> Result<()> {
+    if geteuid().is_root() {
+        let folder = fs::metadata(std::path::absolute(new)?.with_file_name(""))?;
+        lchown(new, Some(folder.uid()), Some(folder.gid()))?;
+    }
+    Ok(())
+}
+
 /// Makes a folder, and its parents, that only its owner can enter.
 pub fn create_private_dir(path: &Path) -> Result<()> {
+    let is_new = !path.exists();
     let made = DirBuilder::new().recursive(true).mode(0o700).create(path);
-    made.with_context(|| format!("cannot create {}", path.display()))
+    made.with_context(|| format!("cannot create {}", path.display()))?;
+    if is_new { adopt(path) } else { Ok(()) }
 }
 
 /// Writes a file, whole or not at all, and durably. A new one has mode 0600, and an old one keeps its mode and owner.
@@ -26,6 +38,8 @@ pub fn write_private(path: &Path, contents: &[u8]) -> Result<()> {
         if let Ok(old) = fs::metadata(path) {
             fchown(draft.as_file(), Some(old.uid()), Some(old.gid()))?;
             draft.as_file().set_permissions(old.permissions())?;
+        } else {
+            adopt(draft.path())?;
         }
         draft.write_all(contents)?;
         draft.as_file().sync_all()?;
@@ -45,8 +59,10 @@ pub fn read_secret(path: &Path) -> Result<String> {
 
 /// Opens a file for its lock or its mode alone, creating it empty at mode 0600.
 pub fn touch_private(path: &Path) -> Result<File> {
+    let is_new = !path.exists();
     let opened = File::options().create(true).append(true).mode(0o600).open(path);
-    opened.with_context(|| format!("cannot open {}", path.display()))
+    let opened = opened.with_context(|| format!("cannot open {}", path.display()))?;
+    if is_new { adopt(path).map(|()| opened) } else { Ok(opened) }
 }
 
 /// Takes the lock at `path` for as long as the returned file lives. `holder` names who else could have it.

@@ -5,7 +5,9 @@ CREATE TABLE sotto_key_store (
     -- The keys that seal the records and hash their names, themselves sealed under store.key.
     cipher BYTEA,
     -- Lets sidecars tell that they have the same recovery key.
-    recovery_key_name TEXT
+    recovery_key_name TEXT,
+    -- Seconds since the Unix epoch. Nothing is sent on an Olm session from before the latest restore.
+    restored_at BIGINT
 );
 INSERT INTO sotto_key_store (singleton) VALUES (1);
 

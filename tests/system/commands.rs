@@ -1,6 +1,6 @@
 //! The operator's command line.
 
-use std::{fs, os::unix::fs::PermissionsExt};
+use std::{fs, os::unix::fs::PermissionsExt, process::Command};
 
 use sotto_tests::{
     answers, eventually,
@@ -38,13 +38,51 @@ fn agents_are_added_listed_and_removed_and_the_files_comments_stay() {
         .unwrap();
     let added = sotto.run("sotto", &["agent", "add", "helper", "https://agent.example/a2a?key=hunter2"]);
     assert!(added.contains("@agent-helper:localhost") && added.contains("who may invoke: any user of localhost"));
+    sotto.append_settings("# of the helper");
     sotto.run("sotto", &["agent", "add", "ops", "http://[::1]:9", "--allow", "@ops:a.example", "--allow", "b.example"]);
     assert!(sotto.refused("sotto", &["agent", "add", "ops", "http://localhost:9"]).contains("already"));
+    assert!(fs::read_to_string(&settings).unwrap().contains("# of the helper\n\n[agents.ops]"));
     let listed = sotto.run("sotto", &["agent", "list"]);
     assert!(listed.contains("@ops:a.example, any user of b.example") && !listed.contains("hunter2"));
     sotto.run("sotto", &["agent", "remove", "ops"]);
     assert!(!sotto.run("sotto", &["agent", "list"]).contains("ops"));
     assert!(fs::read_to_string(&settings).unwrap().contains("# mine"));
+}
+
+#[test]
+fn a_restriction_that_would_match_nobody_is_a_mistake() {
+    let (sotto, _folder) = offline();
+    sotto.run("sotto", &["agent", "add", "a", "https://agent.example"]);
+    for line in [
+        "allow = ''",
+        "card_keys_file = ' '",
+        "deny_senders = ['bob']",
+        "allow = ['@a*']",
+        "rooms.'!r '.encryption = 'require'",
+    ] {
+        let good = sotto.edit("app/sotto.toml", |settings| format!("{settings}{line}\n"));
+        assert!(
+            sotto.refused("sotto", &["agent", "list"]).contains(&format!("sotto.toml:{}: ", good.lines().count() + 1)),
+            "{line}"
+        );
+        sotto.edit("app/sotto.toml", |_| good);
+    }
+}
+
+#[test]
+fn what_root_writes_into_a_services_folder_belongs_to_that_service() {
+    let (sotto, folder) = offline();
+    let backup = folder.path().join("backup").display().to_string();
+
+    if !Command::new("chown").args(["-R", "4242"]).arg(&sotto.dir).output().unwrap().status.success() {
+        return eprintln!("NOT TESTED, BECAUSE IT NEEDS ROOT: the ownership of new files");
+    }
+    for command in [&["certificates"][..], &["rotate-tokens"], &["backup", &backup], &["restore", &backup]] {
+        sotto.run("sotto", command);
+    }
+    sotto.run("sotto-crypto", &["rotate-store-key"]);
+    let strays = Command::new("find").arg(&sotto.dir).args(["!", "-user", "4242"]).output().unwrap();
+    assert_eq!(String::from_utf8(strays.stdout).unwrap(), "");
 }
 
 #[test]
@@ -81,7 +119,7 @@ async fn up_restarts_a_dead_child_and_leaves_none_behind() {
     up.serving(&ready).await;
     let (owner, room) = w.room().await;
 
-    let children = std::process::Command::new("pgrep").args(["-P", &up.id().to_string()]).output().unwrap().stdout;
+    let children = Command::new("pgrep").args(["-P", &up.id().to_string()]).output().unwrap().stdout;
     let children: Vec<u32> = String::from_utf8(children).unwrap().lines().map(|id| id.parse().unwrap()).collect();
     assert_eq!(children.len(), 2);
     children.into_iter().for_each(|child| signal(child, "KILL"));

@@ -90,6 +90,22 @@ async fn one_ghosts_panic_stops_no_other_and_costs_no_answer() {
 }
 
 #[tokio::test]
+async fn a_clock_that_is_days_ahead_forgets_no_event_that_could_then_run_again() {
+    let (mut w, offset) = (World::start().await, tempfile::NamedTempFile::new().unwrap());
+    let (owner, room) = w.clear_room().await;
+    w.sotto.audited(DELEGATION, &owner.mention(&room, &w.ghost, "/say-once").await).await;
+    fs::write(offset.path(), (100 * 3_600_000).to_string()).unwrap();
+    w.sotto.set("clock_offset_file", offset.path().to_str().unwrap());
+    w.sotto.restart().await;
+    pause(4).await;
+    fs::write(offset.path(), "0").unwrap();
+    let events = Vec::from_iter(w.pushes.seen("/say-once").iter().map(|push| push.json()["events"].take()));
+    assert_eq!(w.push("again", serde_json::json!({ "events": events[0] }).to_string()).await, 200);
+    w.answered(&owner, &room, "after").await;
+    assert_eq!(w.calls("/say-once").len(), 1);
+}
+
+#[tokio::test]
 async fn a_clock_that_jumps_either_way_reruns_nothing_and_loses_nothing_silently() {
     let offset = tempfile::NamedTempFile::new().unwrap();
     let jump = |hours: i64| fs::write(offset.path(), (hours * 3_600_000).to_string()).unwrap();

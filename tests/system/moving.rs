@@ -75,10 +75,13 @@ async fn backups_taken_while_it_runs_are_restored_and_rerun_nothing() {
     assert!(w.sotto.refused("sotto", &["backup", &ledger]).contains("exists"));
     drop(busy);
     owner.hears(&room, &w.ghost, "said-queued.").await;
+    // A restart makes a new Megolm session, whose key moves the Olm session past what the backup has.
+    w.sotto.restart().await;
     w.answered(&owner, &room, "since").await;
 
     assert!(w.sotto.refused("sotto", &["restore", &ledger]).contains("stop that one first"));
     w.sotto.kill();
+    sotto_tests::pause(1).await;
     assert!(w.sotto.refused("sotto", &["restore", &keys]).contains("is no ledger"));
     w.sotto.run("sotto", &["restore", &ledger]);
     w.sotto.run("sotto-crypto", &["restore", &keys]);
@@ -86,6 +89,28 @@ async fn backups_taken_while_it_runs_are_restored_and_rerun_nothing() {
     w.answered(&owner, &room, "after").await;
     w.kept_its_promises(&owner).await;
     assert_eq!((w.calls("").len(), w.reused_indexes()), (5, vec![]));
+}
+
+#[tokio::test]
+async fn a_task_that_asked_and_finished_after_the_backup_is_not_answered_again() {
+    let mut w = embedded().await;
+    let (owner, room) = w.room().await;
+    let polling = w.agent.inject("GetTask", Fault::Hold);
+    let asked = owner.mention(&room, &w.ghost, "/ask-once").await;
+    polling.caught().await;
+    let backup = w.folder.join("backup").display().to_string();
+    w.sotto.run("sotto", &["backup", &backup]);
+    drop(polling);
+    owner.hears(&room, &w.ghost, "which-once?").await;
+    owner.mention(&room, &w.ghost, "blue").await;
+    w.sotto.audited(DELEGATION, &asked).await;
+
+    w.sotto.appservice.kill();
+    w.sotto.run("sotto", &["restore", &backup]);
+    w.sotto.start().await;
+    w.sotto.row_reaches(JOBS, &asked, "state = 'delivered'").await;
+    w.kept_its_promises(&owner).await;
+    assert_eq!(owner.times_heard(&room, &w.ghost, "said-once."), 1);
 }
 
 #[tokio::test]

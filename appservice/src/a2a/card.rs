@@ -31,7 +31,7 @@ pub enum CardError {
     #[error("the agent's card is unusable: {0}")]
     Unusable(&'static str),
     #[error("the agent is quarantined, because its card does not verify: {0}")]
-    Unverified(String),
+    Unverified(&'static str),
     #[error("the agent's credentials are unusable: {0:#}")]
     Credentials(anyhow::Error),
 }
@@ -154,6 +154,8 @@ impl Cache {
             return Ok(cached.card.clone());
         }
         let card = Arc::new(fetch(http, agent).await?);
+        // Those of agents that have been removed or reloaded.
+        cards().retain(|_, cached| Arc::strong_count(&cached.agent) > 1);
         cards().insert(
             agent.ghost.clone(),
             Cached { agent: agent.clone(), fetched_at: Instant::now(), card: card.clone() },
@@ -166,7 +168,7 @@ async fn fetch(http: &Client, agent: &Agent) -> Result<Card, CardError> {
     let link = Arc::new(Link::new(http, &agent.url, &agent.credentials).map_err(CardError::Credentials)?);
     let read = |json: Bytes| match &agent.card_keys {
         Some(keys) => {
-            let signed = signature::verify(&json, keys).map_err(CardError::Unverified)?;
+            let signed = signature::verify(&json, keys)?;
             Card::read(signed.to_string().as_bytes(), &agent.url, &link)
         }
         None => Card::read(&json, &agent.url, &link),
@@ -183,7 +185,7 @@ async fn fetch(http: &Client, agent: &Agent) -> Result<Card, CardError> {
         }
         unusable = match body::read_capped(response, MAX_CARD_BYTES).await.map(read) {
             Ok(Ok(card)) => return Ok(card),
-            Ok(Err(error @ CardError::Unverified(_))) => return Err(error),
+            Ok(Err(error @ (CardError::Unverified(_) | CardError::Credentials(_)))) => return Err(error),
             Ok(Err(error)) => error,
             Err(BodyError::TooLarge(_)) => CardError::Unusable("it is over 1 MiB"),
             Err(error @ BodyError::CutOff) => return Err(CardError::Unreachable(error.to_string())),

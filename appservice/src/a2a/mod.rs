@@ -43,6 +43,8 @@ pub enum Error {
     Lost(String),
     #[error("the agent answered with error {0}")]
     Refused(i64),
+    #[error(transparent)]
+    Quarantined(CardError),
     #[error("the agent does not know the task")]
     TaskNotFound,
     #[error("the agent's response is not A2A")]

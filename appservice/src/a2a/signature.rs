@@ -2,10 +2,13 @@
 
 use std::{fs, path::Path};
 
+use anyhow::anyhow;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use serde::Deserialize;
 use serde_json::Value;
+
+use super::CardError;
 
 const MAX_SIGNATURES: usize = 16;
 /// The official SDK adds these for clients of version 0.3, after it has signed.
@@ -25,8 +28,13 @@ struct Signature {
 }
 
 /// Returns as much of the card as one of the keys in `keys_file` has signed. A key that the card names is never used.
-pub fn verify(card: &[u8], keys_file: &Path) -> Result<Value, String> {
-    let keys = read_keys(keys_file).map_err(|problem| format!("{}: {problem}", keys_file.display()))?;
+pub fn verify(card: &[u8], keys_file: &Path) -> Result<Value, CardError> {
+    let keys = read_keys(keys_file)
+        .map_err(|problem| CardError::Credentials(anyhow!("{}: {problem}", keys_file.display())))?;
+    signed_part(card, &keys).map_err(CardError::Unverified)
+}
+
+fn signed_part(card: &[u8], keys: &[Vec<u8>]) -> Result<Value, &'static str> {
     let mut card: Value = serde_json::from_slice(card).map_err(|_| "it is not JSON")?;
     let signatures = card.as_object_mut().and_then(|card| card.remove("signatures"));
     let signatures: Vec<Signature> =
@@ -34,10 +42,10 @@ pub fn verify(card: &[u8], keys_file: &Path) -> Result<Value, String> {
     drop_empty(&mut card);
     let is_signed = |card: &Value| {
         let payload = BASE64.encode(serde_json_canonicalizer::to_vec(card).unwrap_or_default());
-        signatures.iter().take(MAX_SIGNATURES).any(|signature| signature.is_by(&keys, &payload).is_some())
+        signatures.iter().take(MAX_SIGNATURES).any(|signature| signature.is_by(keys, &payload).is_some())
     };
     let candidates = [card.clone(), without_legacy_fields(card)];
-    candidates.into_iter().find(is_signed).ok_or("no pinned key has signed it as it is now".into())
+    candidates.into_iter().find(is_signed).ok_or("no pinned key has signed it as it is now")
 }
 
 impl Signature {
@@ -82,6 +90,11 @@ fn without_legacy_fields(mut card: Value) -> Value {
     keep(&mut card, |name| !LEGACY_FIELDS.contains(&name));
     for skill in card.get_mut("skills").and_then(Value::as_array_mut).into_iter().flatten() {
         keep(skill, |name| name != "security");
+    }
+    for extension in card.pointer_mut("/capabilities/extensions").and_then(Value::as_array_mut).into_iter().flatten() {
+        if extension.get("required") == Some(&Value::Bool(false)) {
+            keep(extension, |name| name != "required");
+        }
     }
     for (_, scheme) in card.get_mut("securitySchemes").and_then(Value::as_object_mut).into_iter().flatten() {
         keep(scheme, |name| name.ends_with("SecurityScheme"));

@@ -1,6 +1,6 @@
 //! `sotto certificates`.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
     KeyUsagePurpose,
@@ -14,6 +14,11 @@ use sotto_common::{
 /// The authority's key is never written, so nothing can sign a third certificate. Nothing expires, because
 /// an outage on a forgotten date is the greater risk: running this again is the revocation.
 pub fn run(layout: &Layout) -> Result<()> {
+    ensure!(
+        layout.app_settings().exists() || layout.crypto_settings().exists(),
+        "there is no installation in {}",
+        layout.0.display()
+    );
     let mut authority = named("Sotto link authority", Vec::new())?;
     authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];

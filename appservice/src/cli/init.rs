@@ -74,7 +74,7 @@ impl Init {
         ]
         .concat();
         let app = [
-            "# Sotto's appservice. SOTTO_<KEY> overrides any top-level key .\n",
+            "# Sotto's appservice. SOTTO_<KEY> overrides any top-level key.\n",
             &shared,
             &line("hs_token", &hs_token),
             &line("appservice_id", &id),
@@ -130,7 +130,8 @@ impl Init {
         println!(
             "Sotto is set up in {dir}. What remains:
 
-1. Add this to Synapse's homeserver.yaml, let Synapse's user read the file, and restart Synapse:
+1. Add this to Synapse's homeserver.yaml, let Synapse's group read the file (chgrp, chmod 640),
+   and restart Synapse:
 
      app_service_config_files:
        - {registration}

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use sotto_common::{
     files,
     layout::Layout,
-    settings::{SettingsFile, replace_secret},
+    settings::{SettingsFile, ensure_not_overridden, replace_secret},
 };
 
 use crate::config::{Config, registration::Registration};
@@ -27,6 +27,7 @@ pub fn rotate(layout: &Layout) -> Result<()> {
     if has_sidecar {
         SettingsFile::open(&layout.crypto_settings())?;
     }
+    ["as_token", "hs_token"].into_iter().try_for_each(ensure_not_overridden)?;
     let (as_token, hs_token) = (new_token(), new_token());
     replace_secret(&layout.app_settings(), "as_token", &as_token)?;
     replace_secret(&layout.app_settings(), "hs_token", &hs_token)?;

@@ -51,8 +51,13 @@ fn read_policy(section: &mut Section, own_server: &str, staging_rooms: &[RoomId]
     let deny = section.list_or(
         "deny_senders",
         &BRIDGE_PUPPETS,
-        "Who may not, unless `allow` has their very user ID. `@PREFIX*` is any user ID that starts so.",
+        "Who may not, unless `allow` has their very user ID. `@PREFIX*` is any user ID that starts so. A list of your own replaces the default, so repeat it.",
     );
+    if deny.iter().any(
+        |senders| matches!(senders, Senders::Server(server) if !server.contains(['.', ':']) && server != own_server),
+    ) {
+        section.reject("deny_senders", "a user is written in full, like @ada:example.org");
+    }
     let mut rooms: Option<Vec<RoomId>> =
         section.list("allow_rooms", "The only rooms in which it works. By default, any.");
     if section.or("stage", Stage::Prod, "`dev` confines it to `staging_rooms`.") == Stage::Dev {

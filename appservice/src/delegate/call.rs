@@ -97,6 +97,7 @@ impl Worker {
                 ghost,
                 room: room_id,
                 triggered_at: self.job.work.turn_began_at,
+                trigger: Some(&mention.matrix_event_id),
                 settings_version,
             });
         }
@@ -136,6 +137,7 @@ pub(super) fn failed(error: a2a::Error) -> Stop {
     let end = match error {
         a2a::Error::NeverLeft(_) | a2a::Error::Lost(_) => JobEnd::AcknowledgementLost,
         a2a::Error::Refused(_) | a2a::Error::TaskNotFound => JobEnd::AgentRefused,
+        a2a::Error::Quarantined(_) => JobEnd::Quarantined,
         a2a::Error::Unreadable => JobEnd::ResponseUnreadable,
         a2a::Error::TooLarge => JobEnd::ResponseTooLarge,
     };

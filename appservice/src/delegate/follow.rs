@@ -6,7 +6,7 @@ use tokio::time::{Instant, sleep, sleep_until, timeout};
 
 use super::{Step, Stop, Worker};
 use crate::{
-    a2a::{self, Card, Updates},
+    a2a::{self, Card, CardError, Updates},
     clock,
     context::{Context, Setback},
     dispatch::insist,
@@ -23,7 +23,7 @@ use crate::{
 const SHORTEST_POLL: Duration = Duration::from_millis(20);
 const LONGEST_POLL: Duration = Duration::from_secs(5);
 /// A longer pause is spent in the ledger, holding no worker.
-const LONGEST_HELD_PAUSE: Duration = Duration::from_millis(400);
+const LONGEST_HELD_PAUSE: Duration = Duration::from_millis(30);
 /// For this long after its answer, an agent that still shows the same question has not yet moved on.
 const OLD_QUESTION_LINGERS: Duration = Duration::from_secs(10);
 const ABANDON_TIMEOUT: Duration = Duration::from_secs(10);
@@ -123,7 +123,10 @@ impl Worker {
     /// A task whose agent has been removed or moved is as good as unknown.
     pub(super) async fn card_of_task(&self) -> Result<Arc<Card>, a2a::Error> {
         let agent = self.target().map_err(|_| a2a::Error::TaskNotFound)?;
-        self.context.a2a.card(&agent).await.map_err(|error| a2a::Error::NeverLeft(error.to_string()))
+        self.context.a2a.card(&agent).await.map_err(|error| match error {
+            CardError::Unverified(_) => a2a::Error::Quarantined(error),
+            _ => a2a::Error::NeverLeft(error.to_string()),
+        })
     }
 
     /// Asks even past the deadline: after an outage the answer may be waiting.
@@ -134,6 +137,7 @@ impl Worker {
         };
         poll.await.or_else(|error| match error {
             a2a::Error::TaskNotFound => Err(Stop::fail(JobEnd::TaskLost, error)),
+            a2a::Error::Quarantined(_) => Err(Stop::fail(JobEnd::Quarantined, error)),
             a2a::Error::TooLarge => Err(Stop::fail(JobEnd::ResponseTooLarge, error)),
             _ => self.check_clock(known).and(Err(Setback::Waiting(error.to_string()).into())),
         })
@@ -179,11 +183,14 @@ impl Worker {
         } else if self.is_working(task) {
             return self.report(task).await.map(|()| false);
         } else {
-            let (task, _) = self.screened(task);
+            let (task, was_masked) = self.screened(task);
             // Some agents put the question in an artifact, and others put it behind one.
             let (mut draft, mut question) = (task.draft(self.prompt()), task.status_words(self.prompt()));
             if question.is_empty() || draft.as_ref() == question.first() {
                 question = vec![draft.take().unwrap_or_else(|| Body::plain(catalogue::UNWORDED_QUESTION))];
+            }
+            if was_masked {
+                question.insert(0, Body::plain(catalogue::MASKED));
             }
             insist(|| self.context.ledger.ask(&self.job, &task.status.id, draft.as_ref(), &question, clock::now()))
                 .await?;

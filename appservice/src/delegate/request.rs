@@ -85,8 +85,12 @@ impl Worker {
         // Ghosts share no keys with one another, so each opens what it said itself.
         let reader = if config.shared.namespace.contains(&event.sender) { &event.sender } else { &mention.ghost_mxid };
         // Authenticated, or anyone could have an old ciphertext read out by posting it again as their own.
-        let look =
-            Look { synced_since: self.job.work.turn_began_at, purpose: Purpose::Quote, watch_for: Duration::ZERO };
+        let look = Look {
+            trigger: Some(&mention.matrix_event_id),
+            synced_since: self.job.work.turn_began_at,
+            purpose: Purpose::Quote,
+            watch_for: Duration::ZERO,
+        };
         match sidecar.open(reader, &mention.room_id, &[&ciphertext.json], look).await {
             Err(error) if error.ghost_is_stopped() => Ok(None),
             opened => Ok(opened?.pop().and_then(Result::ok).map(|plaintext| plaintext.content)),

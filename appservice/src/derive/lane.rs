@@ -211,7 +211,7 @@ impl Lane {
         &self,
         ciphertext: &Private<String>,
         targets: Vec<UserId>,
-        look: Look,
+        look: Look<'_>,
     ) -> Result<(Option<Opened>, Next), Setback> {
         let (mut admitted, mut opened, mut next) = (Vec::new(), None, Next::End(EnvelopeEnd::Opened));
         for ghost in targets {
@@ -233,7 +233,7 @@ impl Lane {
         &self,
         ghost: &UserId,
         events: &[&Private<String>],
-        look: Look,
+        look: Look<'_>,
     ) -> Result<Vec<Result<Found, Next>>, Setback> {
         let sidecar: &Sidecar = self.context.sidecar.as_ref().ok_or_else(|| Setback::waiting_for("a sidecar"))?;
         let found = |plaintext: Plaintext| Found {
@@ -249,12 +249,12 @@ impl Lane {
 }
 
 /// Past the deadline, only a sync that began after it can show that the key never came.
-fn look(envelope: &Envelope, began: Timestamp) -> Look {
+fn look(envelope: &Envelope, began: Timestamp) -> Look<'_> {
     let (since, watch_for) = match envelope.deadline <= began {
         true => (envelope.deadline, Duration::ZERO),
         false => (envelope.received_at, WATCH_FOR),
     };
-    Look { synced_since: since, purpose: Purpose::Peek, watch_for }
+    Look { trigger: Some(&envelope.matrix_event_id), synced_since: since, purpose: Purpose::Peek, watch_for }
 }
 
 fn next_after(unopened: Unopened) -> Next {

@@ -6,16 +6,19 @@ mod timeline;
 
 use std::{
     collections::{HashMap, HashSet},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
-use reqwest::{Method, RequestBuilder, header::SERVER};
+use reqwest::{
+    Method, RequestBuilder,
+    header::{DATE, SERVER},
+};
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 pub use sotto_common::homeserver::Error;
 use sotto_common::homeserver::{Transport, bytes, json, send};
 
-use crate::model::{EventId, RoomId, UserId, event::Invite};
+use crate::model::{EventId, RoomId, Timestamp, UserId, event::Invite};
 
 const CLIENT: &str = "client/v3";
 const DELAYED_EVENTS: &str = "client/unstable/org.matrix.msc4140/delayed_events";
@@ -55,6 +58,13 @@ impl Homeserver {
 
     pub async fn probe(&self) -> Result<()> {
         bytes(self.transport.request(Method::GET, "client", &["versions"])).await.map(drop)
+    }
+
+    /// The time by its clock, if it says.
+    pub async fn time(&self) -> Result<Option<Timestamp>> {
+        let response = send(self.transport.request(Method::GET, "client", &["versions"])).await?;
+        let time = response.headers().get(DATE).and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        Ok(time.and_then(|time| Some(Timestamp(0) + time.duration_since(UNIX_EPOCH).ok()?)))
     }
 
     /// What it calls itself, unless a proxy hides that. It needs no token.

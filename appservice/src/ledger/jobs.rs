@@ -118,7 +118,7 @@ impl Ledger {
     pub async fn rest(&self, job: &Leased<Job>, until: Timestamp, now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;
         commit.rest(job.lease, until).await?;
-        commit.finish().await
+        commit.finish_lazily().await
     }
 
     /// `awaiting_task` to `awaiting_input`: the turn ends with the question, and the task's clock stops.
@@ -162,7 +162,8 @@ impl Ledger {
             commit.keep_context(&job.work, ids).await?;
         }
         commit.conclude(job.lease.id, outcome, ids).await?;
-        commit.finish_lazily().await
+        // An agent may be told to drop the task of a job that has ended without an answer.
+        if let Outcome::Ended(_) = outcome { commit.finish().await } else { commit.finish_lazily().await }
     }
 
     /// After a restore: nothing sent before `now` starts, and a job that might have run since the backup is ambiguous.

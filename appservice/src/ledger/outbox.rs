@@ -126,7 +126,9 @@ impl<'a> Draft<'a> {
     /// `name` tells it from the turn's other messages of its kind. Storing the same one twice changes nothing.
     pub fn reply(job: &'a JobRow, kind: Kind, name: &str, content: Content) -> Self {
         let (mention, event) = (&job.mention, &job.mention.matrix_event_id);
-        let about = digest(&[event, &job.turn.to_string(), name]);
+        // A job has one outcome, though a restored ledger may have missed some of its turns.
+        let turn = if matches!(kind, Kind::Outcome | Kind::Sequel) { 0 } else { job.turn };
+        let about = digest(&[event, &turn.to_string(), name]);
         let content = content.replying(event, mention.thread_root.as_ref());
         Self { job: Some(job), ..Self::announcement(&mention.room_id, &mention.ghost_mxid, kind, &about, content) }
     }

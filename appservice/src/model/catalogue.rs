@@ -22,7 +22,7 @@ pub const FILES_FOLLOW: &str = "The agent's answer is attached.";
 pub const FILE_WITHHELD: &str = "A file from the agent was withheld, because of its type, its size or their number.";
 pub const FILE_UNDELIVERABLE: &str = "The homeserver refused a file from the agent.";
 
-pub const MASKED: &str = "This answer held something that looked like a credential, which has been masked.";
+pub const MASKED: &str = "The agent said something that looked like a credential, which has been masked.";
 pub const NOTHING_TO_CANCEL: &str = "There is nothing to cancel.";
 pub const NO_SUCH_AGENT: &str = "Name an agent that is in this room; !agents lists them.";
 pub const FORGOTTEN: &str = "Your next message here starts a new conversation with that agent.";
@@ -89,7 +89,9 @@ pub fn job_ended(end: JobEnd) -> &'static str {
         EncryptionRequired => "This agent takes requests only in encrypted rooms, so nothing was run.",
         EncryptionRefused => "This agent takes no requests from this encrypted room, so nothing was run.",
         BudgetSpent => "This room has used today's requests for this agent; they start again at midnight UTC.",
-        Quarantined => "This agent cannot prove who it is, so nothing was run. Its operator's log says why.",
+        Quarantined => {
+            "This agent cannot prove who it is, so this request goes no further. Its operator's log says why."
+        }
         AgentRemoved => "This agent is no longer in service, so nothing was run.",
         TargetChanged => "This agent was reconfigured while your request waited, so nothing was run; please ask again.",
         GhostNotInRoom => "That agent is not in this room, so nothing was run. Invite it, and ask again.",

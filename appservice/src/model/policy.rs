@@ -77,8 +77,8 @@ impl Policy {
     /// Whether the user may invite the agent to the room, and use it there.
     pub fn admits(&self, user: &UserId, room: &RoomId) -> Result<(), JobEnd> {
         let is_named = self.allow.iter().any(|senders| matches!(senders, Senders::User(named) if named == user));
-        let is_among = |list: &[Senders]| list.iter().any(|senders| senders.include(user));
-        if !is_named && (!is_among(&self.allow) || is_among(&self.deny)) {
+        let is_allowed = self.allow.iter().any(|senders| senders.include(user));
+        if !is_named && (!is_allowed || self.deny.iter().any(|senders| senders.loosely_include(user))) {
             Err(JobEnd::SenderNotAllowed)
         } else if self.rooms.as_ref().is_some_and(|rooms| !rooms.contains(room)) {
             Err(JobEnd::RoomNotAllowed)
@@ -111,6 +111,15 @@ pub enum Senders {
 }
 
 impl Senders {
+    /// A refusal holds however its writer used capitals.
+    fn loosely_include(&self, user: &UserId) -> bool {
+        match self {
+            Self::User(named) => named.eq_ignore_ascii_case(user),
+            Self::Server(server) => server.eq_ignore_ascii_case(user.server()),
+            Self::Prefix(prefix) => user.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix)),
+        }
+    }
+
     fn include(&self, user: &UserId) -> bool {
         match self {
             Self::User(named) => named == user,
@@ -125,6 +134,7 @@ impl Setting for Senders {
 
     fn parse(text: &str) -> Result<Self, String> {
         let senders = match (text.parse::<UserId>(), text.strip_suffix('*')) {
+            _ if text.contains([' ', ',']) => Err(String::new()),
             (Ok(_), Some(prefix)) if !prefix.contains(['*', ':']) => Ok(Self::Prefix(prefix.into())),
             (Ok(_), _) if text.contains('*') => Err(String::new()),
             (Ok(user), _) => ServerName::parse(user.server()).map(|_| Self::User(user)),
@@ -149,7 +159,8 @@ impl Setting for RoomId {
     const EXAMPLE: &str = "!room";
 
     fn parse(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|_| "expected a room's ID, which starts with `!`; an alias will not do".into())
+        let id = text.parse().ok().filter(|_| !text.contains([' ', ',']));
+        id.ok_or("expected a room's ID, which starts with `!` and has no spaces; an alias will not do".into())
     }
 }
 
@@ -178,6 +189,10 @@ mod tests {
         let policy = Policy::allowing(&["home", "@guest:away", "@telegram_7:home"]);
         let admits = |user: &str| policy.admits(&user.parse().unwrap(), &"!r".parse().unwrap()).is_ok();
         assert!(["@member:home", "@guest:away", "@telegram_7:home", "@telegram:home"].into_iter().all(admits));
-        assert!(!["@other:away", "@member:home.evil", "@telegram_8:home", "@_irc_x:home"].into_iter().any(admits));
+        assert!(
+            !["@other:away", "@member:home.evil", "@telegram_8:home", "@_irc_x:home", "@Telegram_9:home"]
+                .into_iter()
+                .any(admits)
+        );
     }
 }

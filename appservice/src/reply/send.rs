@@ -42,7 +42,8 @@ pub async fn send(context: &Context, outgoing: &Outgoing) -> Result<Delivery, Se
         None => ("m.room.message", content.0.0),
         Some(sidecar) => {
             let settings_version = outgoing.settings_version.as_deref().unwrap_or_default();
-            let audience = Audience { ghost, room: room_id, triggered_at: outgoing.triggered_at, settings_version };
+            let (triggered_at, trigger) = (outgoing.triggered_at, outgoing.prompt_id.as_ref());
+            let audience = Audience { ghost, room: room_id, triggered_at, trigger, settings_version };
             let (sealed, device) = sidecar.seal(audience, &content.0).await?;
             if Some(&device) != device_id.as_ref() {
                 context.ledger.record_device(ghost, Some(&device)).await?;

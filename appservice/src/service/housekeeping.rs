@@ -40,7 +40,10 @@ pub async fn purge(context: Arc<Context>) {
     loop {
         // After a long outage, the first sweep meets events that only their overdue tombstones show to be done.
         let _ = context.is_caught_up.subscribe().wait_for(|done| *done).await;
-        if let Err(error) = context.ledger.purge(clock::now()).await {
+        // By the slower of two clocks, so that one which jumps ahead cannot forget an event that catch-up will meet again.
+        if let Ok(theirs) = context.homeserver.time().await
+            && let Err(error) = context.ledger.purge(theirs.into_iter().fold(clock::now(), Ord::min)).await
+        {
             tracing::error!("{error}");
         }
         sleep((context.config.limits.retention / 4).min(LONGEST_PURGE_INTERVAL)).await;

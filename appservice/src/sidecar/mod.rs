@@ -13,7 +13,7 @@ pub use sotto_proto::{MAX_EVENTS_PER_OPEN, Purpose, StatusResponse as Status, Un
 use tonic::Code;
 
 use crate::clock;
-use crate::model::{Private, RoomId, Timestamp, UserId, event::session_hash};
+use crate::model::{EventId, Private, RoomId, Timestamp, UserId, event::session_hash};
 
 #[derive(Debug, thiserror::Error)]
 pub struct Error(Box<tonic::Status>);
@@ -56,7 +56,9 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// How an `open` looks for keys and judges senders.
 #[derive(Clone, Copy)]
-pub struct Look {
+pub struct Look<'a> {
+    /// With `synced_since`, it names that moment in every call that means it.
+    pub trigger: Option<&'a EventId>,
     pub synced_since: Timestamp,
     pub purpose: Purpose,
     /// Zero for a last look.
@@ -75,6 +77,7 @@ pub struct Audience<'a> {
     pub ghost: &'a UserId,
     pub room: &'a RoomId,
     pub triggered_at: Timestamp,
+    pub trigger: Option<&'a EventId>,
     pub settings_version: &'a str,
 }
 
@@ -85,6 +88,7 @@ impl From<Audience<'_>> for proto::Audience {
             room_id: audience.room.to_string(),
             trigger_age_ms: age_ms(audience.triggered_at),
             settings_version: audience.settings_version.into(),
+            trigger: name_of(audience.trigger, audience.triggered_at),
         }
     }
 }
@@ -145,7 +149,7 @@ impl Sidecar {
         ghost: &UserId,
         room: &RoomId,
         events: &[&Private<String>],
-        look: Look,
+        look: Look<'_>,
     ) -> Result<Vec<Opening>> {
         let request = proto::OpenRequest {
             ghost: ghost.to_string(),
@@ -153,6 +157,7 @@ impl Sidecar {
             events: events.iter().map(|event| event.0.clone()).collect(),
             synced_within_ms: age_ms(look.synced_since),
             purpose: look.purpose.into(),
+            trigger: name_of(look.trigger, look.synced_since),
             watch_for_ms: look.watch_for.as_millis() as u64,
         };
         let openings =
@@ -204,6 +209,10 @@ fn read_opening(opening: proto::Opening) -> Option<Opening> {
             Ok(Plaintext { event_type: plaintext.event_type, content, message_index: plaintext.message_index })
         }
     })
+}
+
+fn name_of(event: Option<&EventId>, moment: Timestamp) -> String {
+    event.map(|event| format!("{event} {}", moment.0)).unwrap_or_default()
 }
 
 fn age_ms(moment: Timestamp) -> u64 {

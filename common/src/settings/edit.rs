@@ -25,14 +25,22 @@ pub fn edit<T>(
     files::write_private(&fs::canonicalize(path)?, text.as_bytes()).map(|()| settings)
 }
 
+/// Fails if the environment would override a new value for the secret `key`.
+pub fn ensure_not_overridden(key: &str) -> Result<()> {
+    for variable in ["", "_FILE"].map(|suffix| format!("SOTTO_{}{suffix}", key.to_uppercase())) {
+        ensure!(
+            std::env::var_os(&variable).is_none(),
+            "{variable} is set, and would override a new `{key}`; nothing was changed"
+        );
+    }
+    Ok(())
+}
+
 /// Puts a new value where the secret `key` is kept: in the settings, or in the file that they name.
 pub fn replace_secret(path: &Path, key: &str, secret: &str) -> Result<()> {
-    for variable in ["", "_FILE"].map(|suffix| format!("SOTTO_{}{suffix}", key.to_uppercase())) {
-        ensure!(std::env::var_os(&variable).is_none(), "{variable} is set, and would override the new `{key}`");
-    }
     let replace = |settings: &mut DocumentMut| {
         if let Some(file) = settings.get(&format!("{key}_file")).and_then(|file| file.as_str()) {
-            return files::write_private(&path.with_file_name("").join(file), secret.as_bytes());
+            return files::write_private(&fs::canonicalize(path.with_file_name("").join(file))?, secret.as_bytes());
         }
         let old = settings.get_mut(key).and_then(|old| old.as_value_mut());
         let old = old.with_context(|| format!("`{key}` is not set in {}", path.display()))?;

@@ -15,7 +15,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail};
-pub use edit::{edit, replace_secret};
+pub use edit::{edit, ensure_not_overridden, replace_secret};
 pub use reference::Format;
 pub use section::Section;
 pub use shared::SharedSettings;

@@ -21,7 +21,7 @@ impl<'f> Section<'f> {
         Self { file, table: file.document.as_table(), path: String::new(), offset: 0, known: Vec::new() }
     }
 
-    /// The value of `key`, if it is set and valid. An empty value counts as not set.
+    /// The value of `key`, if it is set and valid.
     pub fn optional<T: Setting>(&mut self, key: &'static str, meaning: &'static str) -> Option<T> {
         self.scalar(Entry::of::<T>(key, meaning))
     }
@@ -161,7 +161,10 @@ impl<'f> Section<'f> {
     fn variable(&self, key: &str) -> Option<(String, String)> {
         let name = self.path.is_empty().then(|| format!("SOTTO_{}", key.to_uppercase()))?;
         let value = std::env::var(&name).ok().filter(|_| self.known.iter().any(|known| known == key))?;
-        Some((name, value))
+        // To unset `database_url` by accident would start an empty ledger.
+        let is_secret =
+            self.known.iter().any(|known| known.strip_suffix("_file").is_some_and(|secret| key.starts_with(secret)));
+        Some((name, value)).filter(|(_, value)| !(is_secret && value.is_empty()))
     }
 
     fn text(&self, key: &str) -> Option<String> {
@@ -177,6 +180,10 @@ impl<'f> Section<'f> {
                 }
             },
         };
+        // At the top it is how a variable unsets a key. In a table, an unfilled template must not lift a restriction.
+        if text.trim().is_empty() && !self.path.is_empty() {
+            self.reject(key, "it is empty; give a value, or remove the line");
+        }
         Some(text.trim().to_owned()).filter(|text| !text.is_empty())
     }
 }

@@ -36,7 +36,11 @@ impl Database {
                 copy.run(sql!(format!("DELETE FROM {table}"))).await?;
             }
             let is_empty = copy.all::<(i64,)>(sql!(format!("SELECT 1 FROM {table} LIMIT 1"))).await?.is_empty();
-            ensure!(is_empty, "that database already holds a {}; give an empty one", self.schema.name);
+            ensure!(
+                is_empty,
+                "that database already holds a {}; if that is from an interrupted move, drop it and move again",
+                self.schema.name
+            );
             let types = sql!("SELECT name, type FROM pragma_table_info($1)", table);
             let (columns, types): (Vec<String>, Vec<String>) =
                 self.read::<(String, String)>(types).await?.into_iter().unzip();

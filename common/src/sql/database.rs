@@ -5,7 +5,7 @@
 
 use std::{fs::File, future::pending, sync::Arc, time::Duration};
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use sqlx::PgConnection;
 use tokio::{
     sync::{Mutex, MutexGuard},
@@ -15,6 +15,7 @@ use tokio::{
 
 use super::{
     Error, Location, Presence, Result, Row, Schema, Sql, postgres,
+    relocate::RESTORING,
     sqlite::{self, Log},
     value::Rows,
 };
@@ -58,7 +59,10 @@ impl Database {
             match location {
                 Location::Sqlite(path) => {
                     let lock = files::lock(&path.with_extension("lock"), schema.program)?;
+                    ensure!(!path.with_extension(RESTORING).exists(), "a restore was interrupted; run it again");
                     files::touch_private(path)?;
+                    // Only a writer can roll back what a crash in the first migration left.
+                    drop(sqlite::connect(path)?);
                     schema.bring_up_to_date(location).await?;
                     *database.connection.lock().await = Some(Connection::Sqlite(sqlite::connect(path)?));
                     database.access = Access::Sole { lock, log: Log::of(path)? };

@@ -14,6 +14,9 @@ use crate::{
     settings::{self, Setting},
 };
 
+/// The extension of a file that is there while the database is neither the old one nor the new.
+pub(super) const RESTORING: &str = "restoring";
+
 impl Schema {
     /// Puts a copy of `backup` in place of the database, but not before `prepare` has made it safe to run.
     pub async fn restore<T>(
@@ -38,6 +41,7 @@ impl Schema {
         };
         source.await.with_context(|| self.cannot_open(&stored))?.back_up(&draft).await?;
         let prepared = prepare(&Location::Sqlite(draft.clone())).await?;
+        files::write_private(&path.with_extension(RESTORING), b"")?;
         // Its log must not be applied to the copy, and goes with it.
         let replaced = format!("replaced-{:08x}", rand::random::<u32>());
         for suffix in ["", "-wal", "-shm"] {
@@ -47,6 +51,9 @@ impl Schema {
             }
         }
         fs::rename(draft, path)?;
+        files::adopt(path)?;
+        File::open(folder)?.sync_all()?;
+        fs::remove_file(path.with_extension(RESTORING))?;
         Ok(File::open(folder)?.sync_all().map(|()| prepared)?)
     }
 
@@ -56,6 +63,8 @@ impl Schema {
         let Location::Sqlite(path) = from else { bail!("the {name} is on PostgreSQL already") };
         let to = Location::parse(url.trim()).map_err(anyhow::Error::msg)?;
         ensure!(path.exists(), "there is no {name} at {}", path.display());
+        // Before the copy, which cannot be made twice.
+        settings::edit(settings, |_| Ok(()), |_| Ok(()))?;
         let (source, target) = (Database::open(from, self).await?, Database::open(&to, self).await?);
         ensure!(target.is_alone(), "a running {} is using that database", self.program);
         let rows = source.copy_into(&target).await?;

@@ -15,9 +15,11 @@ use tokio::{sync::Mutex, task::spawn_blocking};
 
 use super::{Error, Result, Sql, Value, value::Rows};
 
+/// A commit changes a few bytes on each of many pages, so small pages make it cheaper.
 /// `secure_delete` overwrites cleared content. A reader of the file must not hold up the one writer for long.
 /// `synchronous` leaves out only the sync after a commit, which [`Log`] makes.
-const SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; \
+const SETUP: &str = "PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000; \
+    PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; \
     PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY; PRAGMA busy_timeout = 100; SELECT 1 FROM sqlite_schema";
 /// Above the number of statements that either program has.
 const PREPARED_STATEMENTS: usize = 256;

@@ -91,6 +91,8 @@ enum Action {
         #[command(flatten)]
         dir: Dir,
     },
+    /// Run this after restoring the key store in any other way, before any sidecar starts
+    Restored(Dir),
     /// Replace the store key. Every sidecar must be stopped
     RotateStoreKey(Dir),
     /// Move a stopped sidecar's keys from SQLite to PostgreSQL. It reads the URL from standard input
@@ -122,6 +124,7 @@ impl Command {
             Action::Keygen(dir) => store::keygen(&layout(dir)),
             Action::Backup { file, dir } => store::back_up(&layout(dir), &file).await,
             Action::Restore { file, dir } => store::restore(&layout(dir), &file).await,
+            Action::Restored(dir) => store::restored(&layout(dir)).await,
             Action::RotateStoreKey(dir) => store::rotate_key(&layout(dir)).await,
             Action::MoveToPostgres(dir) => store::move_to_postgres(&layout(dir)).await,
             Action::About(about) => about.run::<Self>(Config::describe),

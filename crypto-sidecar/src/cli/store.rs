@@ -31,9 +31,21 @@ pub async fn back_up(layout: &Layout, file: &Path) -> Result<()> {
 }
 
 pub async fn restore(layout: &Layout, file: &Path) -> Result<()> {
-    let prove_the_key = async |copy: &Location| Ok(KeyStore::open(&layout.crypto(), copy).await?.close().await);
-    SCHEMA.restore(&Config::load(layout)?.key_store, file, prove_the_key).await?;
+    SCHEMA.restore(&Config::load(layout)?.key_store, file, async |copy| mark_restored(layout, copy).await).await?;
     println!("The key store is restored. The one that it replaced is beside it; delete that once all is well.");
+    Ok(())
+}
+
+pub async fn restored(layout: &Layout) -> Result<()> {
+    mark_restored(layout, &Config::load(layout)?.key_store).await?;
+    println!("The ghosts will open new Olm sessions before they send.");
+    Ok(())
+}
+
+async fn mark_restored(layout: &Layout, location: &Location) -> Result<()> {
+    let store = KeyStore::open_alone(&layout.crypto(), location).await?;
+    store.mark_restored().await?;
+    store.close().await;
     Ok(())
 }
 
@@ -41,7 +53,9 @@ pub async fn rotate_key(layout: &Layout) -> Result<()> {
     let store = KeyStore::open_alone(&layout.crypto(), &Config::load(layout)?.key_store).await?;
     rotate_store_key(&store, &layout.crypto()).await?;
     store.close().await;
-    println!("store.key is new. Give it to every other sidecar. Earlier backups still need the earlier key.");
+    println!(
+        "store.key is new. Give it to every other sidecar. Earlier backups need the earlier key, which is kept as store.key.old-*."
+    );
     Ok(())
 }
 

@@ -2,8 +2,11 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use matrix_sdk_crypto::{CollectStrategy, types::requests::ToDeviceRequest};
-use ruma::{OwnedUserId, TransactionId, events::AnyToDeviceEvent, serde::Raw};
+use matrix_sdk_crypto::{CollectStrategy, store::CryptoStore, types::requests::ToDeviceRequest};
+use ruma::{
+    OneTimeKeyAlgorithm, OwnedUserId, TransactionId, UserId, api::client::keys::claim_keys, events::AnyToDeviceEvent,
+    serde::Raw,
+};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;
@@ -86,6 +89,35 @@ impl Ghost {
             self.repairs.withdrawn_at = Some(Instant::now());
             self.withdraw_one_time_keys().await?;
             self.drain_inbox().await?;
+        }
+        Ok(())
+    }
+
+    /// Opens a new Olm session with each device whose latest is from before a restore. The machine sends on the newest.
+    pub async fn replace_restored_sessions(&self, users: &[&UserId]) -> Result<(), Fault> {
+        let Some(restored_at) = self.surroundings.store.restored_at else { return Ok(()) };
+        let mut wanted = claim_keys::v3::Request::new(Default::default());
+        for user in users {
+            for (id, device) in self.store.get_user_devices(user).await? {
+                let key = device.curve25519_key().map(|key| key.to_base64()).unwrap_or_default();
+                if self
+                    .store
+                    .get_sessions(&key)
+                    .await?
+                    .is_some_and(|all| all.iter().all(|session| session.creation_time < restored_at))
+                {
+                    wanted
+                        .one_time_keys
+                        .entry((*user).to_owned())
+                        .or_default()
+                        .insert(id, OneTimeKeyAlgorithm::SignedCurve25519);
+                }
+            }
+        }
+        if !wanted.one_time_keys.is_empty() {
+            self.machine
+                .mark_request_as_sent(&TransactionId::new(), &self.homeserver.claim_keys(&wanted).await?)
+                .await?;
         }
         Ok(())
     }

@@ -126,15 +126,18 @@ impl Ghost {
         }
 
         // Sync does not report the device changes of someone who is, or until now was, only invited.
+        let mut newcomers = Vec::new();
         for member in &members {
             let known_event = previous.and_then(|room| room.recipients.get(&member.user));
             let unreported = is_invited(member) || known_event != Some(&member.event_id);
+            newcomers.extend(unreported.then_some(&*member.user));
             if unreported && !self.queried_since(&member.user, read_at) {
                 self.current.pop(&member.user);
             }
         }
         let users: Vec<&UserId> = members.iter().map(|member| &*member.user).collect();
         self.refresh_devices(&users).await?;
+        self.replace_restored_sessions(&newcomers).await?;
         if let Some((id, wanted)) = self.machine.get_missing_sessions(users.into_iter()).await? {
             let claimed = self.homeserver.claim_keys(&wanted).await?;
             self.machine.mark_request_as_sent(&id, &claimed).await?;

@@ -4,6 +4,7 @@ pub mod admin;
 mod attachments;
 mod metrics;
 mod registry;
+mod triggers;
 
 use std::{sync::Arc, time::Duration};
 
@@ -34,10 +35,11 @@ use tonic::{
     Code, Request, Response, Status,
     transport::{Server, ServerTlsConfig, server::TcpIncoming},
 };
+use triggers::Triggers;
 
 use crate::{
     fault::Fault,
-    ghost::{Audience, Handle, OpenEvents, SealEvent, Surroundings, ago},
+    ghost::{Audience, Handle, OpenEvents, SealEvent, Surroundings},
 };
 
 const LONGEST_WATCH: Duration = Duration::from_secs(600);
@@ -56,10 +58,11 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let registry = Arc::new(Registry::new(surroundings));
-    let service = Arc::new(Service(registry.clone(), Metrics::new()));
+    let service = Arc::new(Service { registry: registry.clone(), metrics: Metrics::new(), triggers: Triggers::new() });
     if let Some(listener) = metrics_listener {
         let service = service.clone();
-        let metrics = async move || ([(CONTENT_TYPE, process::OPENMETRICS)], service.1.render(service.0.status()));
+        let metrics =
+            async move || ([(CONTENT_TYPE, process::OPENMETRICS)], service.metrics.render(service.registry.status()));
         tokio::spawn(axum::serve(listener, Router::new().route("/metrics", get(metrics))).into_future());
     }
     let service = CryptoServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
@@ -83,7 +86,11 @@ pub async fn serve(
     Ok(())
 }
 
-struct Service(Arc<Registry>, Metrics);
+struct Service {
+    registry: Arc<Registry>,
+    metrics: Metrics,
+    triggers: Triggers,
+}
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -92,8 +99,9 @@ impl Crypto for Service {
     type WatchKeysStream = BoxStream<'static, Result<proto::KeyLanded, Status>>;
 
     async fn provision(&self, request: Request<proto::ProvisionRequest>) -> Reply<proto::ProvisionResponse> {
-        let device =
-            self.on("provision", request.metadata().as_ref(), self.0.ghost(&request.get_ref().ghost)?.device()).await?;
+        let device = self
+            .on("provision", request.metadata().as_ref(), self.registry.ghost(&request.get_ref().ghost)?.device())
+            .await?;
         Ok(Response::new(proto::ProvisionResponse { device_id: device.into() }))
     }
 
@@ -106,25 +114,26 @@ impl Crypto for Service {
         let events = OpenEvents {
             room: room_id(&request.room_id)?,
             events: request.events,
-            synced_since: ago(Duration::from_millis(request.synced_within_ms)),
+            synced_since: self.triggers.date(request.trigger, request.synced_within_ms),
             purpose,
             watch_for: Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH),
         };
-        let openings =
-            self.on("open", metadata.as_ref(), self.0.ghost(&request.ghost)?.open(events)).await?.into_iter().map(
-                |opening| {
-                    let result =
-                        opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
-                    proto::Opening { result: Some(result) }
-                },
-            );
+        let openings = self
+            .on("open", metadata.as_ref(), self.registry.ghost(&request.ghost)?.open(events))
+            .await?
+            .into_iter()
+            .map(|opening| {
+                let result =
+                    opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
+                proto::Opening { result: Some(result) }
+            });
         Ok(Response::new(proto::OpenResponse { openings: openings.collect() }))
     }
 
     async fn watch_keys(&self, _: Request<proto::WatchKeysRequest>) -> Reply<Self::WatchKeysStream> {
-        let landed = BroadcastStream::new(self.0.surroundings.landed.subscribe());
-        let landed = landed.scan((), |(), key| ready(key.ok().flatten().map(Ok))).take_until(self.0.absence());
-        self.0.while_present(async { Ok(Response::new(landed.boxed())) }).await
+        let landed = BroadcastStream::new(self.registry.surroundings.landed.subscribe());
+        let landed = landed.scan((), |(), key| ready(key.ok().flatten().map(Ok))).take_until(self.registry.absence());
+        self.registry.while_present(async { Ok(Response::new(landed.boxed())) }).await
     }
 
     async fn prepare_room(&self, request: Request<proto::Audience>) -> Reply<proto::PrepareRoomResponse> {
@@ -159,7 +168,7 @@ impl Crypto for Service {
     }
 
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
-        Ok(Response::new(self.0.status()))
+        Ok(Response::new(self.registry.status()))
     }
 }
 
@@ -170,16 +179,16 @@ impl Service {
         headers: &HeaderMap,
         ghost: impl Future<Output = Result<T, Fault>>,
     ) -> Result<T, Status> {
-        let (began, work) = (Instant::now(), self.0.while_present(async { Ok(ghost.await?) }));
+        let (began, work) = (Instant::now(), self.registry.while_present(async { Ok(ghost.await?) }));
         let result = trace::span(call, Parent::Caller(headers), work).await;
-        self.1.count(call, result.as_ref().err().map_or(Code::Ok, Status::code), began.elapsed());
+        self.metrics.count(call, result.as_ref().err().map_or(Code::Ok, Status::code), began.elapsed());
         result
     }
 
     fn audience(&self, audience: proto::Audience) -> Result<(Handle, Audience), Status> {
-        let proto::Audience { ghost, room_id: room, trigger_age_ms, settings_version } = audience;
-        let triggered_at = ago(Duration::from_millis(trigger_age_ms));
-        Ok((self.0.ghost(&ghost)?, Audience { room: room_id(&room)?, triggered_at, settings_version }))
+        let proto::Audience { ghost, room_id: room, trigger_age_ms, settings_version, trigger } = audience;
+        let triggered_at = self.triggers.date(trigger, trigger_age_ms);
+        Ok((self.registry.ghost(&ghost)?, Audience { room: room_id(&room)?, triggered_at, settings_version }))
     }
 }
 

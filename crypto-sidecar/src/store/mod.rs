@@ -14,7 +14,7 @@ pub use crypto_store::GhostStore;
 use matrix_sdk_store_encryption::StoreCipher;
 use records::Records;
 pub use recovery_key::RecoveryKey;
-use ruma::UserId;
+use ruma::{SecondsSinceUnixEpoch, UserId};
 use sotto_common::{
     files,
     sql::{self, ALIVE, Database, Location, Presence, Schema},
@@ -35,6 +35,7 @@ pub fn embedded(folder: &Path) -> Location {
 
 pub struct KeyStore {
     vault: Arc<Vault>,
+    pub restored_at: Option<SecondsSinceUnixEpoch>,
     /// Sidecars may share a database, but not a folder, whose socket is one process's.
     _lock: File,
 }
@@ -53,7 +54,9 @@ impl KeyStore {
         }
         let database = Database::open(location, &SCHEMA).await?;
         let cipher = store_key::unlock(&database, folder).await?;
-        Ok(Self { vault: Arc::new(Vault { database, cipher }), _lock: lock })
+        let restored_at =
+            database.read(sql!("SELECT restored_at FROM sotto_key_store")).await?.pop().and_then(|(at,)| at);
+        Ok(Self { vault: Arc::new(Vault { database, cipher }), restored_at, _lock: lock })
     }
 
     /// For the commands that change keys behind a sidecar's back.
@@ -82,6 +85,13 @@ impl KeyStore {
         let agreed = self.write(sql!(agree, key.name(), self.vault.database.is_alone())).await? == 1;
         ensure!(agreed, "the running sidecars have another recovery key; copy recovery.key from one of them");
         Ok(())
+    }
+
+    /// Its Olm sessions may have gone further since the backup, and to send on one would use a message key again.
+    pub async fn mark_restored(&self) -> sql::Result<()> {
+        self.write(sql!("UPDATE sotto_key_store SET restored_at = $1", i64::from(SecondsSinceUnixEpoch::now().get())))
+            .await
+            .map(drop)
     }
 
     /// Makes this process the ghost's one writer, unless a live sidecar is. Whoever was can write no more.

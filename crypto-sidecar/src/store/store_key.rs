@@ -13,7 +13,8 @@ use super::KeyStore;
 const KEY_FILE: &str = "store.key";
 /// The new key, from before a rotation commits until after.
 const NEXT_KEY_FILE: &str = "store.key.next";
-const REMEDY: &str = "Put the right key back. If it is lost, move the key store away and run `sotto-crypto recover`";
+const REMEDY: &str = "Put back the key that it was stored under; a rotation keeps the old one as store.key.old-*. \
+    If that is lost, move the key store away and run `sotto-crypto recover`";
 
 type StoreKey = SecretBox<[u8; 32]>;
 
@@ -43,6 +44,8 @@ pub fn create_store_key(folder: &Path) -> Result<()> {
 /// Seals the cipher under a new key. After a crash anywhere in this, one of the two files opens the store.
 pub async fn rotate_store_key(store: &KeyStore, folder: &Path) -> Result<()> {
     let next = folder.join(NEXT_KEY_FILE);
+    let old = Zeroizing::new(fs::read(folder.join(KEY_FILE))?);
+    files::write_private(&folder.join(format!("{KEY_FILE}.old-{:08x}", rand::random::<u32>())), &old)?;
     let sealed = store.vault.cipher.export_with_key(read_or_create(&next)?.expose_secret())?;
     store.write(sql!("UPDATE sotto_key_store SET cipher = $1", sealed)).await?;
     sotto_common::fail_point("store_key_committed_pre_rename").await;

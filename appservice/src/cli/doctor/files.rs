@@ -16,6 +16,8 @@ pub(super) async fn check(checks: &mut Checks, layout: &Layout, config: &Config)
     // A replica has none, and Synapse's user may be the only one who can read it.
     if fs::File::open(layout.registration()).is_ok() {
         checks.add("registration", registration(layout, config));
+    } else {
+        checks.add("registration", Ok("not compared, because it cannot be read here".into()));
     }
     let read = async { anyhow::Ok(Records(&Database::inspect(&config.ledger, &SCHEMA).await?).backlog().await?) };
     let remedy = "check `database_url` and its server; if the file is damaged or gone, `sotto restore` a backup";
@@ -39,7 +41,10 @@ fn modes(layout: &Layout) -> Outcome {
     let open = [layout.registration(), layout.app(), layout.crypto()].into_iter().chain(secrets).filter(is_open);
     match Vec::from_iter(open.map(|path| path.display().to_string())).join(" ") {
         open if open.is_empty() => Ok("private".into()),
-        open => Err(problem(format!("others can read or change {open}"), format!("chmod g-w,o= {open}"))),
+        open => Err(problem(
+            format!("others can read or change {open}"),
+            format!("chmod g-w,o= {open}; Synapse can read registration.yaml through the file's group (chgrp)"),
+        )),
     }
 }
 

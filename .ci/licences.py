@@ -23,7 +23,9 @@ def is_allowed(expression: str) -> bool:
 if __name__ == "__main__":
     assert is_allowed("(MIT OR GPL-3.0) AND ISC") and not is_allowed("MIT AND (GPL-3.0)") and not is_allowed("")
     tree = "cargo tree --locked -p sotto -p sotto-crypto --edges normal,build --prefix none --format {l}|{p}"
-    crates = {line.removesuffix(" (*)") for line in subprocess.check_output(tree.split(), text=True).splitlines() if line}
+    crates = {
+        line.removesuffix(" (*)") for line in subprocess.check_output(tree.split(), text=True).splitlines() if line
+    }
     refused = sorted(crate for crate in crates if not is_allowed(crate.split("|")[0]))
     print(f"{len(crates)} crates, {len(refused)} under a licence that is not allowed", *refused, sep="\n")
     sys.exit(bool(refused))

@@ -23,7 +23,9 @@ def card(versions: list[str]) -> types.AgentCard:
         default_output_modes=["text/plain"],
         security_schemes={"token": bearer},
         security_requirements=needs_token,
-        skills=[types.AgentSkill(id="s", name="S", description="A skill.", tags=["t"], security_requirements=needs_token)],
+        skills=[
+            types.AgentSkill(id="s", name="S", description="A skill.", tags=["t"], security_requirements=needs_token)
+        ],
         supported_interfaces=[
             types.AgentInterface(url="http://0.0.0.0:1/", protocol_binding="JSONRPC", protocol_version=version)
             for version in versions

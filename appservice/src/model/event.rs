@@ -2,7 +2,7 @@
 
 use std::panic::catch_unwind;
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 
 use super::{
@@ -125,17 +125,21 @@ impl Event {
     }
 }
 
+/// Without `unsigned`, whose bundled events the sidecar would decrypt too.
+#[derive(Serialize)]
+struct Sealed<'a> {
+    r#type: &'a str,
+    event_id: &'a EventId,
+    sender: &'a UserId,
+    origin_server_ts: Timestamp,
+    content: &'a Value,
+}
+
 fn ciphertext(wire: &Wire, content: &Value) -> Option<Ciphertext> {
     let session = content["session_id"].as_str().filter(|_| content["algorithm"] == MEGOLM)?;
-    // Without `unsigned`, whose bundled events the sidecar would decrypt too.
-    let json = serde_json::json!({
-        "type": wire.r#type,
-        "event_id": wire.event_id,
-        "sender": wire.sender,
-        "origin_server_ts": wire.origin_server_ts.0,
-        "content": content,
-    });
-    Some(Ciphertext { session_hash: session_hash(session), json: Private(json.to_string()) })
+    let (Wire { r#type, event_id, sender, .. }, origin_server_ts) = (wire, wire.origin_server_ts);
+    let json = serde_json::to_string(&Sealed { r#type, event_id, sender, origin_server_ts, content }).ok()?;
+    Some(Ciphertext { session_hash: session_hash(session), json: Private(json) })
 }
 
 pub struct Invite {

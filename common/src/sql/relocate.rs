@@ -70,8 +70,10 @@ impl Schema {
         let rows = source.copy_into(&target).await?;
         target.close().await;
         if let Location::Postgres(url) = &to {
-            let point =
-                |file: &mut toml_edit::DocumentMut| Ok(drop(file.insert(self.setting, url.expose_secret().into())));
+            let point = |file: &mut toml_edit::DocumentMut| {
+                file.insert(self.setting, url.expose_secret().into());
+                Ok(())
+            };
             settings::edit(settings, point, |_| Ok(()))?;
         }
         // Out of the way, because a return to this stale copy would repeat work.

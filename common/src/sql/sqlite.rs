@@ -25,7 +25,8 @@ const SETUP: &str = "PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000; 
 const PREPARED_STATEMENTS: usize = 256;
 
 pub fn connect(path: &Path) -> Result<Connection> {
-    let connection = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
+    let connection =
+        Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     connection.set_prepared_statement_cache_capacity(PREPARED_STATEMENTS);
     Ok(connection.execute_batch(SETUP).map(|()| connection)?)
 }

@@ -238,9 +238,10 @@ async fn question_accepted_pre_record() {
 #[tokio::test]
 async fn progress_accepted_pre_record() {
     let mut s = Scene::new().await;
-    accepted_unrecorded(&mut s, "progress", "step 0").await;
+    accepted_unrecorded(&mut s, "progress", "step ").await;
+    let note = s.owner.hears(&s.room, &s.w.ghost, "step ").await;
     let asked = latest_job(&s).await;
-    s.recovers(&asked, "ok", 1, "step 0").await;
+    s.recovers(&asked, "ok", 1, note.text()).await;
 }
 
 #[tokio::test]

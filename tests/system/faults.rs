@@ -41,7 +41,10 @@ async fn retry_after_is_obeyed_in_its_room_and_stalls_no_other() {
         let limited = w.homeserver.inject(&pattern, Fault::slow_down(Duration::from_secs(600)));
         let asked = owner.mention(&room, &w.ghost, "/say-limited").await;
         w.sotto.row_reaches(JOBS, &asked, "state = 'reply_pending'").await;
-        w.sotto.appservice.logs("429").await;
+        eventually("the wait", async || {
+            !w.sotto.ledger("SELECT kind FROM bridge_outbox WHERE may_be_hurried = 0").await.is_empty()
+        })
+        .await;
         let tries = limited.caught().await.len();
         w.answered(&owner, &other, "elsewhere").await;
         // Neither does a new ghost, which makes other postponed work due, end the wait.

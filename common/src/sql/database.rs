@@ -141,24 +141,18 @@ impl Database {
 
     /// Returns once every commit so far is durable, the lazy ones too.
     pub async fn sync(&self) -> Result<()> {
-        match &self.access {
-            Access::Sole { log, .. } => log.sync().await,
-            _ => Ok(()),
+        let Access::Sole { log, .. } = &self.access else { return Ok(()) };
+        log.sync().await?;
+        if log.is_checkpoint_due() {
+            // If it fails, SQLite makes its own later.
+            tokio::spawn(checkpoint(self.connection.clone(), "PRAGMA wal_checkpoint(PASSIVE)"));
         }
+        Ok(())
     }
 
     /// Empties SQLite's write-ahead log, which holds cleared content. False if a reader is in the way.
     pub async fn scrub(&self) -> Result<bool> {
-        if self.is_shared() {
-            return Ok(true);
-        }
-        let connection = self.connection.clone().lock_owned().await;
-        let checkpoint = move || match &*connection {
-            Some(Connection::Sqlite(connection)) => sqlite::run(connection, &sql!("PRAGMA wal_checkpoint(TRUNCATE)")),
-            _ => Err(Error::NoAnswer),
-        };
-        let rows = spawn_blocking(checkpoint).await.map_err(|_| Error::NoAnswer)??;
-        Ok(rows.read::<(i64,)>()? == [(0,)])
+        Ok(self.is_shared() || checkpoint(self.connection.clone(), "PRAGMA wal_checkpoint(TRUNCATE)").await?)
     }
 
     /// Lets others have this process's work, as its death would.
@@ -186,6 +180,16 @@ impl Database {
         let connection = timeout(TURN_TIMEOUT, self.connection.lock()).await.map_err(|_| Error::NoAnswer)?;
         Ok(Turn { database: self, connection, is_in_transaction: false })
     }
+}
+
+/// False if a reader was in the way.
+async fn checkpoint(connection: Arc<Mutex<Option<Connection>>>, pragma: &'static str) -> Result<bool> {
+    let connection = connection.lock_owned().await;
+    let checkpoint = move || match &*connection {
+        Some(Connection::Sqlite(connection)) => sqlite::run(connection, &sql!(pragma)),
+        _ => Err(Error::NoAnswer),
+    };
+    Ok(spawn_blocking(checkpoint).await.map_err(|_| Error::NoAnswer)??.read::<(i64,)>()? == [(0,)])
 }
 
 /// Sole use of the connection. A transaction that is still open when this is dropped is rolled back.

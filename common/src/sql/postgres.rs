@@ -16,9 +16,11 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Above the number of statements that either program has.
 const PREPARED_STATEMENTS: usize = 256;
 /// A commit is durable even where the server's default says otherwise, and a frozen process's is rolled back.
+/// A plan is kept, so one that was made while its table was small must still use the index.
 const SETUP: &str = "SELECT set_config('synchronous_commit', 'on', false) \
     WHERE current_setting('synchronous_commit') = 'off'; SET statement_timeout = '30s'; \
-    SET idle_in_transaction_session_timeout = '3s'; SET tcp_user_timeout = '3s'";
+    SET idle_in_transaction_session_timeout = '3s'; SET tcp_user_timeout = '3s'; \
+    SET enable_seqscan = off; SET jit = off";
 
 pub async fn connect(url: &SecretString) -> Result<PgConnection> {
     let connect = async {

@@ -15,14 +15,15 @@ use tokio::{sync::Mutex, task::spawn_blocking};
 
 use super::{Error, Result, Sql, Value, value::Rows};
 
-/// A commit changes a few bytes on each of many pages, so small pages make it cheaper.
 /// `secure_delete` overwrites cleared content. A reader of the file must not hold up the one writer for long.
 /// `synchronous` leaves out only the sync after a commit, which [`Log`] makes.
-const SETUP: &str = "PRAGMA page_size = 1024; PRAGMA wal_autocheckpoint = 4000; \
-    PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; \
+const SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = ON; \
     PRAGMA foreign_keys = ON; PRAGMA temp_store = MEMORY; PRAGMA busy_timeout = 100; SELECT 1 FROM sqlite_schema";
 /// Above the number of statements that either program has.
 const PREPARED_STATEMENTS: usize = 256;
+
+/// Fewer than fill the log so far that SQLite would checkpoint inside a commit, with its caller waiting.
+const ROWS_PER_CHECKPOINT: u64 = 200;
 
 pub fn connect(path: &Path) -> Result<Connection> {
     let connection =
@@ -68,8 +69,9 @@ fn value(stored: ValueRef) -> Result<Value> {
 /// The write-ahead log. It is read from its start, so a sync makes every earlier commit durable too.
 pub struct Log {
     file: Arc<File>,
-    /// Both count the rows that the connection has changed.
+    /// All three count the rows that the connection has changed.
     committed: AtomicU64,
+    checkpointed: AtomicU64,
     synced: Mutex<Option<u64>>,
 }
 
@@ -78,11 +80,23 @@ impl Log {
     pub fn of(database: &Path) -> std::io::Result<Self> {
         let mut path = database.canonicalize()?.into_os_string();
         path.push("-wal");
-        Ok(Self { file: Arc::new(File::open(path)?), committed: AtomicU64::new(0), synced: Mutex::new(None) })
+        Ok(Self {
+            file: Arc::new(File::open(path)?),
+            committed: AtomicU64::new(0),
+            checkpointed: AtomicU64::new(0),
+            synced: Mutex::new(None),
+        })
     }
 
     pub fn note_commit(&self, connection: &Connection) {
         self.committed.store(connection.total_changes(), Ordering::Relaxed);
+    }
+
+    /// True once for each [`ROWS_PER_CHECKPOINT`].
+    pub fn is_checkpoint_due(&self) -> bool {
+        let committed = self.committed.load(Ordering::Relaxed);
+        let is_due = |before| (committed >= before + ROWS_PER_CHECKPOINT).then_some(committed);
+        self.checkpointed.fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_ok()
     }
 
     /// Returns once all that has been committed so far is on the disk.

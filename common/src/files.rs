@@ -1,17 +1,15 @@
-//! Private files, locks and sockets.
+//! Private files and locks.
 
 use std::{
-    fs::{self, DirBuilder, File, Permissions, TryLockError},
-    io::{ErrorKind, Write},
-    net::SocketAddr,
-    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown},
+    fs::{self, DirBuilder, File, TryLockError},
+    io::Write,
+    os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, fchown, lchown},
     path::Path,
 };
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::process::geteuid;
 use tempfile::NamedTempFile;
-use tokio::net::{TcpListener, UnixListener};
 
 /// What root makes in a service's folder must belong to that service, or it could not start again.
 pub fn adopt(new: &Path) -> Result<()> {
@@ -75,24 +73,4 @@ pub fn lock(path: &Path, holder: &str) -> Result<File> {
         }
         Err(TryLockError::Error(error)) => Err(error).with_context(|| format!("cannot lock {}", path.display())),
     }
-}
-
-/// Listens at the address that `setting` gives.
-pub async fn bind(address: SocketAddr, setting: &str) -> Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address} (the setting `{setting}`)"))
-}
-
-/// Listens at `path`, for the owner and the group. The caller holds the lock that makes an old socket stale.
-pub fn listen(path: &Path) -> Result<UnixListener> {
-    let bind = || -> Result<UnixListener> {
-        create_private_dir(path.parent().context("the path has no folder")?)?;
-        match fs::remove_file(path) {
-            Err(error) if error.kind() != ErrorKind::NotFound => return Err(error.into()),
-            _ => {}
-        }
-        let listener = UnixListener::bind(path)?;
-        fs::set_permissions(path, Permissions::from_mode(0o660))?;
-        Ok(listener)
-    };
-    bind().with_context(|| format!("cannot listen on {}", path.display()))
 }

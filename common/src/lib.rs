@@ -8,6 +8,7 @@ pub mod files;
 pub mod homeserver;
 pub mod layout;
 pub mod link;
+pub mod listen;
 pub mod namespace;
 pub mod process;
 pub mod settings;

@@ -71,6 +71,7 @@ CREATE TABLE bridge_transactions (
     received_at BIGINT NOT NULL,
     PRIMARY KEY (transaction_id, body_sha256)
 );
+CREATE INDEX bridge_transactions_age ON bridge_transactions (received_at);
 
 -- The tombstone of every event taken in, in order of arrival. Its envelope and its jobs go when it does.
 CREATE TABLE bridge_events (

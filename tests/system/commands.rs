@@ -1,6 +1,6 @@
 //! The operator's command line.
 
-use std::{fs, os::unix::fs::PermissionsExt, process::Command};
+use std::{fs, io::Write, os::unix::fs::PermissionsExt, process::Command};
 
 use sotto_tests::{
     answers, eventually,
@@ -75,7 +75,8 @@ fn what_root_writes_into_a_services_folder_belongs_to_that_service() {
     let backup = folder.path().join("backup").display().to_string();
 
     if !Command::new("chown").args(["-R", "4242"]).arg(&sotto.dir).output().unwrap().status.success() {
-        return eprintln!("NOT TESTED, BECAUSE IT NEEDS ROOT: the ownership of new files");
+        // Not `eprintln!`, which the harness would hide.
+        return writeln!(std::io::stderr(), "NOT TESTED, BECAUSE IT NEEDS ROOT: the ownership of new files").unwrap();
     }
     for command in [&["certificates"][..], &["rotate-tokens"], &["backup", &backup], &["restore", &backup]] {
         sotto.run("sotto", command);

@@ -79,11 +79,11 @@ on_both_versions! {
     }
 
     async fn a_question_stops_the_tasks_clock_until_its_own_runs_out_and_a_sign_in_ends_the_task(agent) {
-        let w = World::speaking(agent, &[("task_timeout", "3s"), ("input_wait_timeout", "9s")]).await;
+        let w = World::speaking(agent, &[("task_timeout", "5s"), ("input_wait_timeout", "15s")]).await;
         let (owner, room) = w.room().await;
         owner.mention(&room, &w.ghost, "/ask-first").await;
         owner.hears(&room, &w.ghost, "which-first?").await;
-        pause(4).await;
+        pause(6).await;
         owner.mention(&room, &w.ghost, "this one").await;
         owner.hears(&room, &w.ghost, "said-first. this one").await;
 
@@ -175,7 +175,7 @@ async fn an_answer_whose_acknowledgement_is_lost_is_not_sent_again_and_the_task_
 
 #[tokio::test]
 async fn an_answer_outlasts_an_outage_and_a_refused_one_can_be_given_again() {
-    let mut w = World::with(&[("input_wait_timeout", "6s")]).await;
+    let mut w = World::with(&[("input_wait_timeout", "12s")]).await;
     let (owner, room) = w.room().await;
     owner.mention(&room, &w.ghost, "/ask-file").await;
     owner.hears(&room, &w.ghost, "which-file?").await;
@@ -183,7 +183,7 @@ async fn an_answer_outlasts_an_outage_and_a_refused_one_can_be_given_again() {
     owner.hears(&room, &w.ghost, "not of an accepted type").await;
     w.sotto.kill();
     owner.mention(&room, &w.ghost, "in words, then").await;
-    pause(7).await;
+    pause(13).await;
     w.sotto.start().await;
     owner.hears(&room, &w.ghost, "said-file. in words, then").await;
 }

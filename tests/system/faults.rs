@@ -99,8 +99,11 @@ async fn a_clock_that_is_days_ahead_forgets_no_event_that_could_then_run_again()
     w.sotto.audited(DELEGATION, &owner.mention(&room, &w.ghost, "/say-once").await).await;
     fs::write(offset.path(), (100 * 3_600_000).to_string()).unwrap();
     w.sotto.set("clock_offset_file", offset.path().to_str().unwrap());
-    w.sotto.restart().await;
-    pause(4).await;
+    w.sotto.kill();
+    let purges = |w: &World| w.sotto.appservice.log().matches("deleted what is past retention").count();
+    let before = purges(&w);
+    w.sotto.start().await;
+    eventually("a purge", async || purges(&w) > before).await;
     fs::write(offset.path(), "0").unwrap();
     let events = Vec::from_iter(w.pushes.seen("/say-once").iter().map(|push| push.json()["events"].take()));
     assert_eq!(w.push("again", serde_json::json!({ "events": events[0] }).to_string()).await, 200);

@@ -5,7 +5,7 @@ use std::fs;
 use matrix_sdk::ruma::events::room::member::MembershipState;
 use serde_json::{Value, json};
 use sotto_tests::{
-    eventually, http,
+    http,
     installation::{DELEGATION, files_holding},
     person::Person,
     proxy::Fault,
@@ -97,13 +97,12 @@ async fn a_card_that_stops_verifying_quarantines_its_agent_until_its_new_key_is_
 
     let served = serve(&old);
     assert_eq!(ends_as(&w, &owner, &room).await, "answered");
-    drop(served);
+    let running = owner.mention(&room, &w.ghost, "/work-600-never").await;
+    w.sotto.row_reaches(crate::JOBS, &running, "state = 'awaiting_task'").await;
     let tampered = serve(&old.replace("7.1", "7.2"));
-    eventually("the quarantine", async || {
-        sotto_tests::pause(2).await;
-        ends_as(&w, &owner, &room).await == "quarantined"
-    })
-    .await;
+    drop(served);
+    assert_eq!(w.sotto.audited(DELEGATION, &running).await["terminal_reason"], "quarantined");
+    assert_eq!(ends_as(&w, &owner, &room).await, "quarantined");
     drop(tampered);
     let (_rotated, calls) = (serve(&new), w.calls("").len());
     assert_eq!((&*ends_as(&w, &owner, &room).await, w.calls("").len()), ("quarantined", calls));

@@ -84,6 +84,7 @@ impl Worker {
                 self.uncancelled(control, ControlEnd::Dropped, catalogue::CANCEL_UNCONFIRMED).await
             }
             Err(a2a::Error::Refused(_)) => self.uncancelled(control, ControlEnd::Done, catalogue::CANCEL_REFUSED).await,
+            Err(error @ a2a::Error::Quarantined(_)) => Err(Stop::fail(JobEnd::Quarantined, error)),
             Err(error @ a2a::Error::TaskNotFound) => Err(Stop::fail(JobEnd::TaskLost, error)),
             Err(_) => self.uncancelled(control, ControlEnd::Ambiguous, catalogue::CANCEL_UNCONFIRMED).await,
         }

@@ -9,14 +9,10 @@ use crate::{
     a2a::{self, Card, CardError, Updates},
     clock,
     context::{Context, Setback},
-    dispatch::insist,
     model::{
         answer::{Task, TaskState},
-        catalogue,
-        job::{JobEnd, JobState, KnownTask, Outcome},
+        job::{JobEnd, JobState, KnownTask},
         limits::edit_interval,
-        outgoing::Body,
-        policy::CredentialScan,
     },
 };
 
@@ -83,25 +79,6 @@ impl Worker {
             Some(until) if until <= clock::now() => Err(Stop::End(JobEnd::InputTimeout)),
             until => self.rest(until.unwrap_or(clock::now() + LONGEST_POLL)).await,
         }
-    }
-
-    /// What a task comes to, unless it goes on.
-    pub(super) fn outcome(&self, task: &Task) -> Option<Outcome> {
-        Some(Outcome::Ended(match task.status.state {
-            TaskState::Working | TaskState::InputRequired => return None,
-            TaskState::Completed => {
-                let (task, was_masked) = self.screened(task);
-                let mut answer = task.answer(self.prompt(), &self.context.config.files);
-                if was_masked && let Outcome::Answer { bodies, .. } = &mut answer {
-                    bodies.push(Body::plain(catalogue::MASKED));
-                }
-                return Some(answer);
-            }
-            TaskState::Failed => JobEnd::AgentFailed,
-            TaskState::Rejected => JobEnd::AgentRejected,
-            TaskState::Cancelled => JobEnd::Cancelled,
-            TaskState::AuthRequired => JobEnd::AuthRequired,
-        }))
     }
 
     /// Tells the agent to drop a task whose job has already ended, which is why it cannot be told twice.
@@ -176,49 +153,7 @@ impl Worker {
         Ok(())
     }
 
-    /// Commits what the task has come to. Returns whether that has ended the lease.
-    async fn settle(&self, task: &Task) -> Step<bool> {
-        if let Some(outcome) = self.outcome(task) {
-            self.conclude(&outcome, &task.ids).await?;
-        } else if self.is_working(task) {
-            return self.report(task).await.map(|()| false);
-        } else {
-            let (task, was_masked) = self.screened(task);
-            // Some agents put the question in an artifact, and others put it behind one.
-            let (mut draft, mut question) = (task.draft(self.prompt()), task.status_words(self.prompt()));
-            if question.is_empty() || draft.as_ref() == question.first() {
-                question = vec![draft.take().unwrap_or_else(|| Body::plain(catalogue::UNWORDED_QUESTION))];
-            }
-            if was_masked {
-                question.insert(0, Body::plain(catalogue::MASKED));
-            }
-            insist(|| self.context.ledger.ask(&self.job, &task.status.id, draft.as_ref(), &question, clock::now()))
-                .await?;
-        }
-        Ok(true)
-    }
-
-    async fn report(&self, task: &Task) -> Step {
-        let (task, _) = self.screened(task);
-        let draft = task.draft(self.prompt());
-        // Once the answer itself is coming, a note could only repeat it.
-        let has_news = draft.is_none() && task.status.state == TaskState::Working;
-        let note = has_news.then(|| task.status_words(self.prompt()).into_iter().next()).flatten();
-        if draft.is_some() || note.is_some() {
-            self.context.ledger.report(&self.job, draft.as_ref(), note.as_ref(), clock::now()).await?;
-        }
-        Ok(())
-    }
-
-    /// The task as it may be stored and shown, and whether that took any masking.
-    fn screened(&self, task: &Task) -> (Task, bool) {
-        let (mut task, agent) = (task.clone(), self.context.agent(&self.job.work.mention.ghost_mxid));
-        let is_scanned = agent.is_none_or(|agent| agent.policy.credential_scan == CredentialScan::Mask);
-        let was_masked = is_scanned && task.mask_credentials(task.status.state != TaskState::Working);
-        (task, was_masked)
-    }
-
-    fn is_working(&self, task: &Task) -> bool {
+    pub(super) fn is_working(&self, task: &Task) -> bool {
         let was_asked = self.known_task().is_ok_and(|known| known.question_id.as_ref() == Some(&task.status.id));
         match task.status.state {
             TaskState::InputRequired => was_asked && self.turn_age() < OLD_QUESTION_LINGERS,
@@ -239,9 +174,5 @@ impl Worker {
     fn turn_age(&self) -> Duration {
         let called_at = self.known_task().ok().map(|known| known.called_at);
         clock::now().since(called_at.into_iter().fold(self.job.work.turn_began_at, Ord::max))
-    }
-
-    fn prompt(&self) -> &str {
-        &self.job.work.prompt.said.text.0
     }
 }

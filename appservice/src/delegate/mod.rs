@@ -4,21 +4,23 @@ mod call;
 mod controls;
 mod follow;
 mod request;
+mod results;
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
 use sotto_common::trace::{self, Parent};
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
 use crate::{
     clock,
     context::{Context, Setback},
     dispatch::insist,
     ledger::Leased,
-    model::job::{AgentIds, Job, JobEnd, JobState, Outcome},
+    model::job::{AgentIds, Job, JobEnd, JobState, Mention, Outcome},
 };
 
 const TYPING_AFTER: Duration = Duration::from_secs(1);
+const TYPING_FOR: Duration = Duration::from_secs(1);
 /// About 25 seconds of backoff: enough for an agent to restart, short enough for a person to wait.
 const MAX_FAILED_CONNECTS: u32 = 8;
 
@@ -56,25 +58,25 @@ type Step<T = ()> = Result<T, Stop>;
 pub async fn advance(context: Arc<Context>, job: Leased<Job>) -> Result<(), Setback> {
     let mention = job.work.mention.clone();
     let starts_a_turn = matches!(job.work.state, JobState::Pending | JobState::AwaitingInput(_));
-    let (mut worker, mut is_typing) = (Worker { context: context.clone(), job }, false);
-    let room = context.homeserver.room(&mention.room_id, &mention.ghost_mxid);
-    // It lapses by itself, by when the placeholder has taken over.
-    let typing = async {
-        sleep(TYPING_AFTER).await;
-        is_typing = true;
-        let _ = room.show_typing(true).await;
-        std::future::pending().await
-    };
-    let advanced = tokio::select! {
-        advanced = trace::span("agent", Parent::Event(Some(&mention.matrix_event_id)), worker.advance()) => advanced,
-        never = typing, if starts_a_turn => never,
-    };
-    if is_typing {
-        tokio::spawn(
-            async move { context.homeserver.room(&mention.room_id, &mention.ghost_mxid).show_typing(false).await },
-        );
+    let typing = starts_a_turn.then(|| tokio::spawn(type_while_silent(context.clone(), mention.clone(), job.lease.id)));
+    let (mut worker, began) = (Worker { context, job }, Instant::now());
+    let advanced = trace::span("agent", Parent::Event(Some(&mention.matrix_event_id)), worker.advance()).await;
+    // A task goes on without its worker.
+    if began.elapsed() < TYPING_AFTER && !matches!(worker.job.work.state, JobState::AwaitingTask(_)) {
+        typing.inspect(|typing| typing.abort());
     }
     advanced
+}
+
+/// Bridges the time until the placeholder takes over.
+async fn type_while_silent(context: Arc<Context>, mention: Mention, job: i64) {
+    sleep(TYPING_AFTER).await;
+    if context.ledger.is_working(job).await.unwrap_or_default() {
+        let room = context.homeserver.room(&mention.room_id, &mention.ghost_mxid);
+        let _ = room.show_typing(true).await;
+        sleep(TYPING_FOR).await;
+        let _ = room.show_typing(false).await;
+    }
 }
 
 impl Worker {

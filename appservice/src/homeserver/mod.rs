@@ -16,12 +16,16 @@ use reqwest::{
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 pub use sotto_common::homeserver::Error;
-use sotto_common::homeserver::{Transport, bytes, json, send};
+use sotto_common::{
+    body::read_capped,
+    homeserver::{Transport, bytes, json, send},
+};
 
 use crate::model::{EventId, RoomId, Timestamp, UserId, event::Invite};
 
 const CLIENT: &str = "client/v3";
 const DELAYED_EVENTS: &str = "client/unstable/org.matrix.msc4140/delayed_events";
+const MAX_VERSIONS_BYTES: usize = 1 << 20;
 const TYPING_LASTS_MS: u32 = 4_000;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -56,14 +60,12 @@ impl Homeserver {
         Room { homeserver: self, ghost, id }
     }
 
-    pub async fn probe(&self) -> Result<()> {
-        bytes(self.transport.request(Method::GET, "client", &["versions"])).await.map(drop)
-    }
-
-    /// The time by its clock, if it says.
-    pub async fn time(&self) -> Result<Option<Timestamp>> {
+    /// Returns the time by its clock, if it says.
+    pub async fn probe(&self) -> Result<Option<Timestamp>> {
         let response = send(self.transport.request(Method::GET, "client", &["versions"])).await?;
         let time = response.headers().get(DATE).and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        // Read to its end, so that the connection is kept.
+        read_capped(response, MAX_VERSIONS_BYTES).await?;
         Ok(time.and_then(|time| Some(Timestamp(0) + time.duration_since(UNIX_EPOCH).ok()?)))
     }
 

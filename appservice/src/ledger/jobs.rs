@@ -114,6 +114,13 @@ impl Ledger {
         commit.finish().await.map(|()| accepted)
     }
 
+    /// Whether its asker is waiting for the agent.
+    pub async fn is_working(&self, job: i64) -> Result<bool> {
+        let working =
+            "SELECT 1 FROM bridge_delegations WHERE id = $1 AND state IN ('pending', 'a2a_prepared', 'awaiting_task')";
+        Ok(!self.read::<(i64,)>(sql!(working, job)).await?.is_empty())
+    }
+
     /// Gives the job back until `until`, or until it has a control.
     pub async fn rest(&self, job: &Leased<Job>, until: Timestamp, now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;

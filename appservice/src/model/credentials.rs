@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::LazyLock};
 
-use aho_corasick::{AhoCorasick, AhoCorasickKind};
+use aho_corasick::{AhoCorasick, AhoCorasickKind, MatchKind};
 
 use super::answer::{Part, Task};
 
@@ -37,7 +37,7 @@ const KINDS: [(&[&str], Shape); 12] = [
     // OpenAI, Anthropic, Hugging Face
     (&["sk-", "hf_"], Shape::Token(32)),
     // Google
-    (&["AIza", "ya29."], Shape::Token(35)),
+    (&["AIza", "ya29.", "ya29.c."], Shape::Token(35)),
     // npm, PyPI
     (&["npm_", "pypi-AgE"], Shape::Token(36)),
     // Synapse
@@ -54,7 +54,14 @@ static STARTS: LazyLock<Option<(AhoCorasick, Vec<Shape>)>> = LazyLock::new(|| {
     let starts = KINDS.iter().flat_map(|(starts, shape)| starts.iter().map(move |start| (start, *shape)));
     let (starts, shapes): (Vec<_>, _) =
         starts.flat_map(|(start, shape)| [(start.to_string(), shape), (start.replace('_', r"\_"), shape)]).unzip();
-    Some((AhoCorasick::builder().kind(Some(AhoCorasickKind::ContiguousNFA)).build(starts).ok()?, shapes))
+    Some((
+        AhoCorasick::builder()
+            .match_kind(MatchKind::LeftmostLongest)
+            .kind(Some(AhoCorasickKind::ContiguousNFA))
+            .build(starts)
+            .ok()?,
+        shapes,
+    ))
 });
 
 impl Task {
@@ -116,7 +123,15 @@ fn masked(text: &[u8], is_whole: bool) -> Option<Vec<u8>> {
 /// Whether a credential follows `start`, and what to mask or else pass over.
 fn examine(text: &[u8], start: Range<usize>, shape: Shape, is_whole: bool) -> (bool, Range<usize>) {
     let run = |from: usize, also: &[u8]| {
-        from + text[from..].iter().take_while(|byte| byte.is_ascii_alphanumeric() || also.contains(byte)).count()
+        {
+            let belongs = |place: &usize| match text[*place..] {
+                // Markdown's escape, where JSON's `\n` ends a word.
+                [b'\\', next, ..] => also.contains(&next),
+                [byte, ..] => byte.is_ascii_alphanumeric() || also.contains(&byte) || byte == b'\\',
+                [] => false,
+            };
+            from + (from..text.len()).take_while(belongs).count()
+        }
     };
     let may_go_on = |end: usize| !is_whole && end == text.len();
     match shape {
@@ -126,7 +141,7 @@ fn examine(text: &[u8], start: Range<usize>, shape: Shape, is_whole: bool) -> (b
         }
         Shape::Token(fewest) | Shape::Dotted(fewest) => {
             let is_dotted = matches!(shape, Shape::Dotted(_));
-            let end = run(start.end, if is_dotted { br"_-\." } else { br"_-\" });
+            let end = run(start.end, if is_dotted { b"_-." } else { b"_-" });
             let body = &text[start.end..end];
             let body = &body[..body.iter().rposition(|byte| !br".\".contains(byte)).map_or(0, |last| last + 1)];
             let classes = body
@@ -220,6 +235,7 @@ mod tests {
                 ("KEY=", ". Next"),
                 ("https://x/?t%3D", "&u"),
                 (r#""a\t"#, r#"\""#),
+                (r"sk-learn\n", r"\nword"),
                 ("\x1b[32m", " "),
             ] {
                 assert_eq!(mask(&format!("{before}{secret}{after}"), true), format!("{before}{left}{after}"));

@@ -77,8 +77,10 @@ impl Policy {
     /// Whether the user may invite the agent to the room, and use it there.
     pub fn admits(&self, user: &UserId, room: &RoomId) -> Result<(), JobEnd> {
         let is_named = self.allow.iter().any(|senders| matches!(senders, Senders::User(named) if named == user));
-        let is_allowed = self.allow.iter().any(|senders| senders.include(user));
-        if !is_named && (!is_allowed || self.deny.iter().any(|senders| senders.loosely_include(user))) {
+        let is_allowed = self.allow.iter().any(|senders| senders.include(user, str::eq));
+        // A refusal holds however its writer used capitals.
+        let is_denied = self.deny.iter().any(|senders| senders.include(user, str::eq_ignore_ascii_case));
+        if !is_named && (!is_allowed || is_denied) {
             Err(JobEnd::SenderNotAllowed)
         } else if self.rooms.as_ref().is_some_and(|rooms| !rooms.contains(room)) {
             Err(JobEnd::RoomNotAllowed)
@@ -111,20 +113,11 @@ pub enum Senders {
 }
 
 impl Senders {
-    /// A refusal holds however its writer used capitals.
-    fn loosely_include(&self, user: &UserId) -> bool {
+    fn include(&self, user: &UserId, is_same: fn(&str, &str) -> bool) -> bool {
         match self {
-            Self::User(named) => named.eq_ignore_ascii_case(user),
-            Self::Server(server) => server.eq_ignore_ascii_case(user.server()),
-            Self::Prefix(prefix) => user.get(..prefix.len()).is_some_and(|start| start.eq_ignore_ascii_case(prefix)),
-        }
-    }
-
-    fn include(&self, user: &UserId) -> bool {
-        match self {
-            Self::User(named) => named == user,
-            Self::Server(server) => server == user.server(),
-            Self::Prefix(prefix) => user.starts_with(prefix),
+            Self::User(named) => is_same(named, user),
+            Self::Server(server) => is_same(server, user.server()),
+            Self::Prefix(prefix) => user.get(..prefix.len()).is_some_and(|start| is_same(start, prefix)),
         }
     }
 }

@@ -4,7 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 
-use crate::{clock, context::Context, dispatch::insist, telemetry::audit};
+use crate::{
+    clock,
+    context::{Context, Setback},
+    dispatch::insist,
+    telemetry::audit,
+};
 
 /// Lets a burst of commits share one chore, and keeps it off the path of an answer.
 const GATHER_AUDIT: Duration = Duration::from_millis(250);
@@ -41,10 +46,13 @@ pub async fn purge(context: Arc<Context>) {
         // After a long outage, the first sweep meets events that only their overdue tombstones show to be done.
         let _ = context.is_caught_up.subscribe().wait_for(|done| *done).await;
         // By the slower of two clocks, so that one which jumps ahead cannot forget an event that catch-up will meet again.
-        if let Ok(theirs) = context.homeserver.time().await
-            && let Err(error) = context.ledger.purge(theirs.into_iter().fold(clock::now(), Ord::min)).await
-        {
-            tracing::error!("{error}");
+        let purge = async {
+            let theirs = context.homeserver.probe().await?;
+            Ok::<_, Setback>(context.ledger.purge(theirs.into_iter().fold(clock::now(), Ord::min)).await?)
+        };
+        match purge.await {
+            Ok(()) => tracing::debug!("deleted what is past retention"),
+            Err(setback) => tracing::warn!("what is past retention stays for now: {setback}"),
         }
         sleep((context.config.limits.retention / 4).min(LONGEST_PURGE_INTERVAL)).await;
     }

@@ -11,7 +11,7 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use axum::serve::ListenerExt;
-use sotto_common::{files, layout::Layout, process, trace, walls::Walls};
+use sotto_common::{files, layout::Layout, listen, process, trace, walls::Walls};
 use tokio::{
     task::JoinSet,
     time::{sleep, timeout},
@@ -36,11 +36,11 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     let Config { listen, metrics_listen, concurrency, drain_timeout, .. } = context.config;
 
     let api = intake::api::router(context.clone()).merge(health::router(context.clone()));
-    let listener = files::bind(listen, "listen").await?.tap_io(|stream| drop(stream.set_nodelay(true)));
+    let listener = listen::on_tcp(listen, "listen").await?.tap_io(|stream| drop(stream.set_nodelay(true)));
     let api = axum::serve(listener, api).with_graceful_shutdown(context.draining.clone().cancelled_owned());
     let metrics =
-        axum::serve(files::bind(metrics_listen, "metrics_listen").await?, health::metrics_router(context.clone()));
-    let admin = axum::serve(files::listen(&layout.admin_socket())?, admin::router(context.clone(), layout.clone()));
+        axum::serve(listen::on_tcp(metrics_listen, "metrics_listen").await?, health::metrics_router(context.clone()));
+    let admin = axum::serve(listen::on_socket(&layout.admin_socket())?, admin::router(context.clone(), layout.clone()));
 
     // These finish what they have begun. The others may stop anywhere.
     let (mut working, mut replying, mut background) = (JoinSet::new(), JoinSet::new(), JoinSet::new());

@@ -21,10 +21,10 @@ pub async fn watch_homeserver(context: Arc<Context>) {
     let mut was_up = None;
     loop {
         let probed = timeout(PROBE_TIMEOUT, context.homeserver.probe()).await;
-        let is_up = matches!(probed, Ok(Ok(())));
+        let is_up = matches!(probed, Ok(Ok(_)));
         if was_up.replace(is_up) != Some(is_up) {
             match probed {
-                Ok(Ok(())) => tracing::info!("the homeserver answers"),
+                Ok(Ok(_)) => tracing::info!("the homeserver answers"),
                 Ok(Err(error)) if error.is("M_UNKNOWN_TOKEN") => {
                     tracing::warn!(
                         "the homeserver does not know Sotto's token; add registration.yaml to its `app_service_config_files`"

@@ -29,7 +29,7 @@ pub fn edit<T>(
 pub fn ensure_not_overridden(key: &str) -> Result<()> {
     for variable in ["", "_FILE"].map(|suffix| format!("SOTTO_{}{suffix}", key.to_uppercase())) {
         ensure!(
-            std::env::var_os(&variable).is_none(),
+            std::env::var_os(&variable).is_none_or(|value| value.is_empty()),
             "{variable} is set, and would override a new `{key}`; nothing was changed"
         );
     }

@@ -22,7 +22,7 @@ const SETUP: &str = "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL; PRA
 /// Above the number of statements that either program has.
 const PREPARED_STATEMENTS: usize = 256;
 
-/// Fewer than fill the log so far that SQLite would checkpoint inside a commit, with its caller waiting.
+/// Low enough that SQLite seldom has to checkpoint inside a commit, with its caller waiting.
 const ROWS_PER_CHECKPOINT: u64 = 200;
 
 pub fn connect(path: &Path) -> Result<Connection> {

@@ -4,7 +4,7 @@ use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
-use sotto_common::{files, layout::Layout, link, process, trace, walls::Walls};
+use sotto_common::{files, layout::Layout, link, listen, process, trace, walls::Walls};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -51,11 +51,11 @@ pub async fn run(layout: &Layout, supervised: bool) -> Result<()> {
     tokio::spawn(remind_to_fetch(recovery_key.name(), folder.clone()));
     let admin = Door::open(&folder)?;
     let listener = match tls {
-        Some((address, tls)) => Listener::Tls(files::bind(address, "grpc_listen").await?, Box::new(tls)),
-        None => Listener::Socket(files::listen(&config.socket)?),
+        Some((address, tls)) => Listener::Tls(listen::on_tcp(address, "grpc_listen").await?, Box::new(tls)),
+        None => Listener::Socket(listen::on_socket(&config.socket)?),
     };
     let metrics = match config.metrics_listen {
-        Some(address) => Some(files::bind(address, "crypto_metrics_listen").await?),
+        Some(address) => Some(listen::on_tcp(address, "crypto_metrics_listen").await?),
         None => None,
     };
     tracing::info!("the sidecar is listening");

@@ -94,8 +94,9 @@ impl Ghost {
     }
 
     /// Opens a new Olm session with each device whose latest is from before a restore. The machine sends on the newest.
-    pub async fn replace_restored_sessions(&self, users: &[&UserId]) -> Result<(), Fault> {
-        let Some(restored_at) = self.surroundings.store.restored_at else { return Ok(()) };
+    /// Returns the homeservers that did not answer.
+    pub async fn replace_restored_sessions(&self, users: &[&UserId]) -> Result<Vec<String>, Fault> {
+        let Some(restored_at) = self.surroundings.store.restored_at else { return Ok(Vec::new()) };
         let mut wanted = claim_keys::v3::Request::new(Default::default());
         for user in users {
             for (id, device) in self.store.get_user_devices(user).await? {
@@ -114,12 +115,12 @@ impl Ghost {
                 }
             }
         }
-        if !wanted.one_time_keys.is_empty() {
-            self.machine
-                .mark_request_as_sent(&TransactionId::new(), &self.homeserver.claim_keys(&wanted).await?)
-                .await?;
+        if wanted.one_time_keys.is_empty() {
+            return Ok(Vec::new());
         }
-        Ok(())
+        let claimed = self.homeserver.claim_keys(&wanted).await?;
+        self.machine.mark_request_as_sent(&TransactionId::new(), &claimed).await?;
+        Ok(claimed.failures.into_keys().collect())
     }
 
     /// Claims the ghost's own one-time keys, which is the only way to take them off the homeserver.

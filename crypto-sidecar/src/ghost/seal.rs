@@ -135,9 +135,12 @@ impl Ghost {
                 self.current.pop(&member.user);
             }
         }
+        let unreachable = self.replace_restored_sessions(&newcomers).await?;
+        // As anyone with no usable session, they get no key now. The next read tries again.
+        members.retain(|member| !unreachable.iter().any(|server| server == member.user.server_name()));
         let users: Vec<&UserId> = members.iter().map(|member| &*member.user).collect();
         self.refresh_devices(&users).await?;
-        self.replace_restored_sessions(&newcomers).await?;
+
         if let Some((id, wanted)) = self.machine.get_missing_sessions(users.into_iter()).await? {
             let claimed = self.homeserver.claim_keys(&wanted).await?;
             self.machine.mark_request_as_sent(&id, &claimed).await?;

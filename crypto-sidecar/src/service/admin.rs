@@ -4,7 +4,7 @@ use std::{fs, path::Path, sync::Arc};
 
 use anyhow::{Context, Result};
 use ruma::UserId;
-use sotto_common::files;
+use sotto_common::{files, listen};
 use sotto_proto::{
     HealthRequest, HealthResponse, IdentitiesRequest, IdentitiesResponse, Identity, VerifyRequest, VerifyResponse,
     admin_client::AdminClient,
@@ -36,7 +36,7 @@ impl Door {
     pub fn open(folder: &Path) -> Result<Self> {
         let token = hex::encode(rand::random::<[u8; 32]>());
         files::write_private(&folder.join(TOKEN), token.as_bytes())?;
-        Ok(Self { listener: files::listen(&folder.join(SOCKET))?, token })
+        Ok(Self { listener: listen::on_socket(&folder.join(SOCKET))?, token })
     }
 
     pub(super) async fn serve(self, registry: Arc<Registry>) -> Result<(), tonic::transport::Error> {

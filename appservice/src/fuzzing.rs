@@ -1,5 +1,7 @@
 //! A target for each parser that Sotto wrote itself. None may panic, and each checks what its callers rely on.
 
+use html5gum::{Token, Tokenizer};
+
 use crate::{
     a2a::{read_card, read_response},
     cli::event_in,
@@ -61,7 +63,12 @@ fn mentions(bytes: &[u8]) {
 
 fn markdown(bytes: &[u8]) {
     for html in render::split(&String::from_utf8_lossy(bytes)).filter_map(|body| body.html) {
-        assert!(!["<script", "<img", "href=\"javascript:"].iter().any(|markup| html.0.contains(markup)));
+        for Ok(token) in Tokenizer::new(&html.0) {
+            let Token::StartTag(tag) = token else { continue };
+            assert!(!matches!(tag.name.as_slice(), b"script" | b"img"));
+            let target = tag.attributes.get(b"href".as_slice());
+            assert!(target.is_none_or(|target| !target.to_ascii_lowercase().starts_with(b"javascript:")));
+        }
     }
 }
 

@@ -80,7 +80,7 @@ fn typed_ids(text: &str) -> impl Iterator<Item = UserId> {
     // A server name ends in a letter, a digit, or the bracket of an IPv6 address.
     let is_punctuation = |c: char| !c.is_alphanumeric() && c != ']';
     let words = text.split_whitespace().filter(|word| word.starts_with('@'));
-    words.filter_map(move |word| word.trim_end_matches(is_punctuation).parse().ok())
+    words.map(move |word| word.trim_end_matches(is_punctuation)).filter(|id| id.is_ascii()).flat_map(str::parse)
 }
 
 #[cfg(test)]
@@ -115,6 +115,11 @@ mod tests {
         ] {
             assert_eq!(names_ghost(in_plain_text(body)), expected, "{body:?}");
         }
+    }
+
+    #[test]
+    fn no_id_is_made_of_the_words_around_code() {
+        assert!(in_plain_text("@agent-a:x`code`.org").is_empty());
     }
 
     #[test]

@@ -131,6 +131,9 @@ impl Lane {
             return Ok(Err(EnvelopeEnd::TooOld));
         } else if let Some(pushed) = ledger.pushed_ciphertext(&envelope.matrix_event_id) {
             return Ok(Ok(pushed));
+        } else if sidecar.as_ref().is_some_and(Sidecar::is_away) {
+            // The homeserver would be asked for each event at each try, for nothing.
+            return Err(Setback::waiting_for("the sidecar"));
         }
         for ghost in ghosts.iter().filter(|ghost| ghost.state == Standing::Joined) {
             let event = match homeserver.room(&self.room, &ghost.ghost_mxid).event(&envelope.matrix_event_id).await {

@@ -2,9 +2,10 @@
 
 mod keys;
 mod lane;
+mod room;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     num::NonZeroUsize,
     panic::AssertUnwindSafe,
     sync::Arc,
@@ -14,6 +15,7 @@ use futures_util::FutureExt;
 use keys::News;
 use lane::Lane;
 use lru::LruCache;
+use room::{Ended, Room, Woken};
 use tokio::{sync::mpsc, task::JoinSet};
 
 use crate::{
@@ -25,46 +27,10 @@ use crate::{
 const MAX_LANES: usize = 64;
 /// Forgetting a room's opener costs at most one more try.
 const MAX_OPENERS: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
-/// Past this, all of a room's envelopes are woken.
-const MAX_WOKEN_SESSIONS: usize = 1_024;
 const MAX_QUEUED_NEWS: usize = 1_024;
 
-/// Which envelopes a landed key has made worth another try.
-#[derive(Clone)]
-enum Woken {
-    Sessions(HashSet<String>),
-    All,
-}
-
-impl Default for Woken {
-    fn default() -> Self {
-        Self::Sessions(HashSet::new())
-    }
-}
-
-impl Woken {
-    fn add(&mut self, more: Self) {
-        match (&mut *self, more) {
-            (Self::Sessions(sessions), Self::Sessions(more)) if sessions.len() < MAX_WOKEN_SESSIONS => {
-                sessions.extend(more)
-            }
-            _ => *self = Self::All,
-        }
-    }
-}
-
-/// A room that has live envelopes, so the global capacity bounds how many there are.
-#[derive(Default)]
-struct Room {
-    due_at: Option<Timestamp>,
-    /// Applied by the room's next run, so that a wake cannot be overwritten by the run that is under way.
-    woken: Woken,
-    is_running: bool,
-    failures: u32,
-}
-
-/// A run's room, the opener to try first next time, and when the room is due again.
-type Ran = (RoomId, Option<UserId>, Result<Option<Timestamp>, (Setback, Woken)>);
+/// A run's room, the opener to try first next time, and how it ended.
+type Ran = (RoomId, Option<UserId>, Ended);
 
 struct Scheduler {
     context: Arc<Context>,
@@ -87,8 +53,8 @@ pub async fn run(context: Arc<Context>) {
         loop {
             let next_due = scheduler.start_due_rooms();
             tokio::select! {
-                rooms = context.ledger.signals.rooms() => rooms.into_iter().for_each(|room| scheduler.nudge(room)),
-                Some(News { room, woken }) = news.recv() => scheduler.wake(room, woken),
+                rooms = context.ledger.signals.rooms() => rooms.into_iter().for_each(|room| scheduler.room(room).nudge(clock::now())),
+                Some(News { room, woken }) = news.recv() => scheduler.room(room).wake(woken, clock::now()),
                 Some(Ok(ran)) = scheduler.lanes.join_next() => scheduler.finish(ran),
                 () = clock::sleep_until(next_due) => {}
                 () = context.draining.cancelled() => return,
@@ -102,18 +68,8 @@ pub async fn run(context: Arc<Context>) {
 }
 
 impl Scheduler {
-    /// A new envelope does not cut short a room's backoff.
-    fn nudge(&mut self, room: RoomId) {
-        let room = self.rooms.entry(room).or_default();
-        if room.failures == 0 || room.is_running {
-            room.due_at = Some(clock::now());
-        }
-    }
-
-    fn wake(&mut self, room: RoomId, woken: Woken) {
-        let room = self.rooms.entry(room).or_default();
-        room.due_at = Some(clock::now());
-        room.woken.add(woken);
+    fn room(&mut self, id: RoomId) -> &mut Room {
+        self.rooms.entry(id).or_default()
     }
 
     /// Starts the rooms that have waited longest, and returns when the next one is due.
@@ -124,8 +80,7 @@ impl Scheduler {
             if room.due_at > Some(clock::now()) {
                 return room.due_at;
             }
-            (room.is_running, room.due_at) = (true, None);
-            let woken = std::mem::take(&mut room.woken);
+            let woken = room.start();
             let mut lane = Lane::new(self.context.clone(), id.clone(), self.openers.get(id).cloned());
             self.lanes.spawn(async move {
                 let ran = AssertUnwindSafe(lane.run(&woken)).catch_unwind().await;
@@ -138,20 +93,10 @@ impl Scheduler {
 
     fn finish(&mut self, (id, opener, ran): Ran) {
         let mut room = self.rooms.remove(&id).unwrap_or_default();
-        room.is_running = false;
-        let due_at = match ran {
-            Ok(due_at) => {
-                room.failures = 0;
-                due_at
-            }
-            Err((setback, woken)) => {
-                tracing::warn!(room = %id, failures = room.failures, "envelopes are waiting: {setback}");
-                room.woken.add(woken);
-                room.failures = room.failures.saturating_add(1);
-                Some(clock::now() + setback.delay(room.failures - 1))
-            }
-        };
-        room.due_at = room.due_at.into_iter().chain(due_at).min();
+        if let Err((setback, _)) = &ran {
+            tracing::warn!(room = %id, failures = room.failures, "envelopes are waiting: {setback}");
+        }
+        room.finish(ran, clock::now());
         if let Some(opener) = opener {
             self.openers.put(id.clone(), opener);
         }

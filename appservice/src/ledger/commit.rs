@@ -38,7 +38,7 @@ impl Ledger {
     }
 }
 
-impl Commit<'_> {
+impl<'l> Commit<'l> {
     /// Returns how many rows changed.
     pub async fn run(&mut self, sql: Sql) -> Result<u64> {
         Ok(self.turn.run(sql).await?)
@@ -60,12 +60,23 @@ impl Commit<'_> {
     pub async fn finish(self) -> Result<()> {
         let database = &self.ledger.database;
         self.finish_lazily().await?;
-        Ok(database.sync().await?)
+        database.sync().await;
+        Ok(())
     }
 
     /// For a commit that nothing outside hears of before a later [`Self::finish`]. To lose it in a power cut
     /// is then the same as a crash just before it.
-    pub async fn finish_lazily(mut self) -> Result<()> {
+    pub async fn finish_lazily(self) -> Result<()> {
+        self.finish_by(Turn::commit_lazily).await
+    }
+
+    /// For a lazy commit that is made again if it is lost, since every queue and room is woken once PostgreSQL is back.
+    pub async fn finish_tentatively(self) -> Result<()> {
+        // An audit record is written out with no later commit before it.
+        if self.wakes.audit { self.finish_lazily().await } else { self.finish_by(Turn::commit_tentatively).await }
+    }
+
+    async fn finish_by<F: Future<Output = sql::Result<()>>>(mut self, commit: fn(Turn<'l>) -> F) -> Result<()> {
         if self.usage.change != 0 {
             self.run(sql!("UPDATE bridge_ledger SET used_slots = used_slots + $1", self.usage.change)).await?;
         }
@@ -74,7 +85,7 @@ impl Commit<'_> {
         }
         // Even if the commit fails or its future is dropped: it may have landed, and a needless wake is harmless.
         let _raised = RaiseOnDrop(&self.ledger.signals, self.wakes);
-        Ok(self.turn.commit_lazily().await?)
+        Ok(commit(self.turn).await?)
     }
 }
 

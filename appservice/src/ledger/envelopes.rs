@@ -56,7 +56,7 @@ impl Ledger {
                 ))
                 .await?;
         }
-        commit.finish_lazily().await
+        commit.finish_tentatively().await
     }
 
     /// Commits the attempts, in order. One whose envelope has ended meanwhile changes nothing.
@@ -82,7 +82,7 @@ impl Ledger {
                 ))
                 .await?;
         }
-        commit.finish_lazily().await
+        commit.finish_tentatively().await
     }
 }
 

@@ -102,7 +102,7 @@ impl Ledger {
         }
         // A message is sent on the strength of its claim. Every other worker commits again before it acts.
         let is_final_word = W::QUEUE == Queue::Outbox && !claimed.leased.is_empty();
-        if is_final_word { commit.finish().await } else { commit.finish_lazily().await }.map(|()| claimed)
+        if is_final_word { commit.finish().await } else { commit.finish_tentatively().await }.map(|()| claimed)
     }
 
     /// Gives a row back after a failed attempt, to be claimed again at `until`, or by [`Self::retry_now`].

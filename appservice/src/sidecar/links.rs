@@ -84,6 +84,10 @@ impl Link {
     pub fn set_up(&self, is_up: bool) {
         self.is_up.store(is_up, Ordering::Relaxed);
     }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.is_up.load(Ordering::Relaxed)
+    }
 }
 
 pub struct Links {
@@ -99,7 +103,7 @@ impl Links {
     }
 
     pub fn usable(&self) -> Vec<&Link> {
-        let up: Vec<_> = self.all.iter().filter(|link| link.is_up.load(Ordering::Relaxed)).collect();
+        let up: Vec<_> = self.all.iter().filter(|link| link.is_up()).collect();
         if up.is_empty() { self.all.iter().collect() } else { up }
     }
 

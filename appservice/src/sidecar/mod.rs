@@ -120,6 +120,10 @@ impl Sidecar {
         &self.0.all
     }
 
+    pub fn is_away(&self) -> bool {
+        !self.links().iter().any(Link::is_up)
+    }
+
     /// Returns the ghost's device ID.
     pub async fn provision(&self, ghost: &UserId) -> Result<String> {
         let request = proto::ProvisionRequest { ghost: ghost.to_string() };

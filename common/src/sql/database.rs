@@ -140,14 +140,13 @@ impl Database {
     }
 
     /// Returns once every commit so far is durable, the lazy ones too.
-    pub async fn sync(&self) -> Result<()> {
-        let Access::Sole { log, .. } = &self.access else { return Ok(()) };
-        log.sync().await?;
+    pub async fn sync(&self) {
+        let Access::Sole { log, .. } = &self.access else { return };
+        log.sync().await;
         if log.is_checkpoint_due() {
             // If it fails, SQLite makes its own later.
             tokio::spawn(checkpoint(self.connection.clone(), "PRAGMA wal_checkpoint(PASSIVE)"));
         }
-        Ok(())
     }
 
     /// Empties SQLite's write-ahead log, which holds cleared content. False if a reader is in the way.
@@ -214,13 +213,25 @@ impl Turn<'_> {
     pub async fn commit(self) -> Result<()> {
         let database = self.database;
         self.commit_lazily().await?;
-        database.sync().await
+        database.sync().await;
+        Ok(())
     }
 
     /// The transaction outlives the process. On SQLite a power cut before the next sync may undo it, so
     /// nothing outside may act on it until then.
-    pub async fn commit_lazily(mut self) -> Result<()> {
-        self.run(sql!("COMMIT")).await?;
+    pub async fn commit_lazily(self) -> Result<()> {
+        self.end_with("COMMIT").await
+    }
+
+    /// As [`Self::commit_lazily`], and a crash of PostgreSQL may undo it too, until a later commit. This
+    /// process would live on, so it must be able to do the transaction again.
+    pub async fn commit_tentatively(self) -> Result<()> {
+        let is_shared = self.database.is_shared();
+        self.end_with(if is_shared { "SET LOCAL synchronous_commit = off; COMMIT" } else { "COMMIT" }).await
+    }
+
+    async fn end_with(mut self, commit: &'static str) -> Result<()> {
+        self.run(sql!(commit)).await?;
         self.is_in_transaction = false;
         if let (Access::Sole { log, .. }, Some(Connection::Sqlite(connection))) =
             (&self.database.access, &*self.connection)

@@ -1,17 +1,14 @@
-//! SQLite. Statements run on the caller's thread, since each takes less time than a hop to another would.
-//! Only the wait for the disk is handed off, and commits that come together share it.
+//! SQLite. Statements and syncs run on the caller's thread, since a hop to another costs more than most of them.
+//! A sync waits until nothing else is ready to run, so commits that come together share it.
 
 use std::{
     fs::File,
     path::Path,
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering},
-    },
+    sync::atomic::{AtomicU64, Ordering},
 };
 
-use rusqlite::{Connection, OpenFlags, types::ValueRef};
-use tokio::{sync::Mutex, task::spawn_blocking};
+use rusqlite::{Connection, OpenFlags, config::DbConfig, types::ValueRef};
+use tokio::task::yield_now;
 
 use super::{Error, Result, Sql, Value, value::Rows};
 
@@ -29,6 +26,8 @@ pub fn connect(path: &Path) -> Result<Connection> {
     let connection =
         Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
     connection.set_prepared_statement_cache_capacity(PREPARED_STATEMENTS);
+    // Or a statement whose plan could depend on a parameter is compiled again at each use.
+    connection.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
     Ok(connection.execute_batch(SETUP).map(|()| connection)?)
 }
 
@@ -68,11 +67,11 @@ fn value(stored: ValueRef) -> Result<Value> {
 
 /// The write-ahead log. It is read from its start, so a sync makes every earlier commit durable too.
 pub struct Log {
-    file: Arc<File>,
-    /// All three count the rows that the connection has changed.
+    file: File,
+    /// All three count the rows that the connection has changed, and what an earlier process left as one.
     committed: AtomicU64,
     checkpointed: AtomicU64,
-    synced: Mutex<Option<u64>>,
+    synced: AtomicU64,
 }
 
 impl Log {
@@ -80,16 +79,11 @@ impl Log {
     pub fn of(database: &Path) -> std::io::Result<Self> {
         let mut path = database.canonicalize()?.into_os_string();
         path.push("-wal");
-        Ok(Self {
-            file: Arc::new(File::open(path)?),
-            committed: AtomicU64::new(0),
-            checkpointed: AtomicU64::new(0),
-            synced: Mutex::new(None),
-        })
+        Ok(Self { file: File::open(path)?, committed: 1.into(), checkpointed: 0.into(), synced: 0.into() })
     }
 
     pub fn note_commit(&self, connection: &Connection) {
-        self.committed.store(connection.total_changes(), Ordering::Relaxed);
+        self.committed.store(connection.total_changes() + 1, Ordering::Relaxed);
     }
 
     /// True once for each [`ROWS_PER_CHECKPOINT`].
@@ -100,21 +94,20 @@ impl Log {
     }
 
     /// Returns once all that has been committed so far is on the disk.
-    pub async fn sync(&self) -> Result<()> {
+    pub async fn sync(&self) {
         let wanted = self.committed.load(Ordering::Relaxed);
-        let mut synced = self.synced.lock().await;
-        if *synced < Some(wanted) {
-            let (covered, file) = (self.committed.load(Ordering::Relaxed), self.file.clone());
-            let sync = move || {
-                // The kernel reports this once and drops the pages, so a second try would succeed and lie.
-                if let Err(error) = file.sync_data() {
-                    eprintln!("error: the disk did not take a commit, so nothing more is acknowledged: {error}");
-                    std::process::exit(1);
-                }
-            };
-            spawn_blocking(sync).await.map_err(|_| Error::NoAnswer)?;
-            *synced = Some(covered);
+        let is_synced = || self.synced.load(Ordering::Relaxed) >= wanted;
+        if !is_synced() {
+            yield_now().await;
         }
-        Ok(())
+        if !is_synced() {
+            let covered = self.committed.load(Ordering::Relaxed);
+            // The kernel reports this once and drops the pages, so a second try would succeed and lie.
+            if let Err(error) = self.file.sync_data() {
+                eprintln!("error: the disk did not take a commit, so nothing more is acknowledged: {error}");
+                std::process::exit(1);
+            }
+            self.synced.fetch_max(covered, Ordering::Relaxed);
+        }
     }
 }

@@ -7,7 +7,10 @@ use std::{
 };
 
 use sotto_common::backoff::Backoff;
-use tokio::sync::{Mutex, watch};
+use tokio::{
+    sync::{Mutex, watch},
+    time::Instant,
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
@@ -43,8 +46,8 @@ pub struct Context {
     pub is_caught_up: watch::Sender<bool>,
     /// Marked changed when a sidecar comes or goes.
     pub sidecars_changed: watch::Sender<()>,
-    /// Marked changed by each transaction.
-    pub pushed: watch::Sender<()>,
+    /// When the latest transaction came.
+    pub pushed: watch::Sender<Option<Instant>>,
     /// The settings file as it was last read.
     settings_text: std::sync::Mutex<Option<Vec<u8>>>,
     /// No new work starts once this is cancelled.

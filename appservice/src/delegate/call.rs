@@ -1,6 +1,6 @@
 //! The one call: everything that can refuse it comes first, then the commit that forbids a second.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, timeout_at};
 use uuid::Uuid;
@@ -19,6 +19,8 @@ use crate::{
     },
     sidecar::Audience,
 };
+
+const JUST_OPENED: Duration = Duration::from_secs(1);
 
 impl Worker {
     pub(super) async fn call(&mut self) -> Step {
@@ -92,7 +94,10 @@ impl Worker {
                 return Err(Stop::End(JobEnd::NotDirect));
             }
         }
-        if let (Some(sidecar), Some(settings_version)) = (sidecar, &sealed_under) {
+        // Opening the event began them, unless it has waited since.
+        if let (Some(sidecar), Some(settings_version)) = (sidecar, &sealed_under)
+            && clock::now().since(self.job.work.turn_began_at) > JUST_OPENED
+        {
             sidecar.prepare_room(Audience {
                 ghost,
                 room: room_id,

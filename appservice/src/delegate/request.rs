@@ -90,6 +90,7 @@ impl Worker {
             synced_since: self.job.work.turn_began_at,
             purpose: Purpose::Quote,
             watch_for: Duration::ZERO,
+            settings_version: None,
         };
         match sidecar.open(reader, &mention.room_id, &[&ciphertext.json], look).await {
             Err(error) if error.ghost_is_stopped() => Ok(None),

@@ -24,7 +24,7 @@ use crate::{
 pub struct Lane {
     context: Arc<Context>,
     pub room: RoomId,
-    /// The ghost that last held a key here.
+    /// The ghost that was last addressed here, or else last held a key.
     pub opener: Option<UserId>,
 }
 
@@ -39,6 +39,8 @@ struct Found {
     body: Body,
     message_index: u32,
     opener: UserId,
+    /// For the opener.
+    is_authorised: bool,
 }
 
 impl Found {
@@ -166,7 +168,7 @@ impl Lane {
                 let is_wanted =
                     |item: &&mut Item| item.is_unopened() && (item.envelope.deadline <= began) == is_last_look;
                 let wanted: Vec<_> = items.iter_mut().filter(is_wanted).collect();
-                let looks = wanted.iter().map(|item| look(&item.envelope, began));
+                let looks = wanted.iter().map(|item| look(&item.envelope, ghosts, began));
                 let Some(look) = looks.max_by_key(|look| look.synced_since) else { continue };
                 let ciphertexts: Vec<_> = wanted.iter().map(|item| &item.ciphertext).collect();
                 let openings = self.open(ghost, &ciphertexts, look).await?;
@@ -186,23 +188,24 @@ impl Lane {
 
     /// Plaintext that addresses no agent goes no further than this.
     async fn attempt(
-        &self,
+        &mut self,
         Item { envelope, ciphertext, found }: Item,
         ghosts: &[RoomGhost],
         began: Timestamp,
     ) -> Result<Attempt, Setback> {
         let (opened, next) = match found {
             Err(next) => (None, next),
-            Ok(Found { body, message_index, opener }) => {
-                match self.context.ledger.concern(&Origin::of(&envelope), &body, ghosts, began).await? {
-                    Concern::Nobody => (Some(Opened { message_index, request: None }), Next::End(EnvelopeEnd::Opened)),
-                    concern => {
-                        let targets = if let Concern::Ghosts(targets) = concern { targets } else { vec![opener] };
-                        let authenticate = self.authenticate(&ciphertext, targets, look(&envelope, began));
-                        trace::span("derive", Parent::Event(Some(&envelope.matrix_event_id)), authenticate).await?
-                    }
+            Ok(found) => match self.context.ledger.concern(&Origin::of(&envelope), &found.body, ghosts, began).await? {
+                Concern::Nobody => {
+                    (Some(Opened { message_index: found.message_index, request: None }), Next::End(EnvelopeEnd::Opened))
                 }
-            }
+                concern => {
+                    let targets =
+                        if let Concern::Ghosts(targets) = concern { targets } else { vec![found.opener.clone()] };
+                    let authenticate = self.authenticate(&ciphertext, found, targets, look(&envelope, ghosts, began));
+                    trace::span("derive", Parent::Event(Some(&envelope.matrix_event_id)), authenticate).await?
+                }
+            },
         };
         let has_expired = next == Next::AwaitKey && envelope.deadline <= began;
         let next = if has_expired { Next::End(EnvelopeEnd::KeyNeverArrived) } else { next };
@@ -211,16 +214,22 @@ impl Lane {
 
     /// Each target opens the event for itself, against the sender's current devices.
     async fn authenticate(
-        &self,
+        &mut self,
         ciphertext: &Private<String>,
+        peeked: Found,
         targets: Vec<UserId>,
         look: Look<'_>,
     ) -> Result<(Option<Opened>, Next), Setback> {
         let (mut admitted, mut opened, mut next) = (Vec::new(), None, Next::End(EnvelopeEnd::Opened));
+        let mut peeked = Some(peeked).filter(|peeked| peeked.is_authorised);
         for ghost in targets {
-            match self.open(&ghost, &[ciphertext], Look { purpose: Purpose::Authorise, ..look }).await?.pop() {
+            let opening = match peeked.take_if(|peeked| peeked.opener == ghost) {
+                Some(peeked) => Some(Ok(peeked)),
+                None => self.open(&ghost, &[ciphertext], Look { purpose: Purpose::Authorise, ..look }).await?.pop(),
+            };
+            match opening {
                 Some(Ok(plaintext)) => {
-                    opened = Some(plaintext);
+                    (opened, self.opener) = (Some(plaintext), Some(ghost.clone()));
                     admitted.push(ghost);
                 }
                 // Waiting outranks a refusal, and a wait that cannot expire outranks one that can.
@@ -243,6 +252,7 @@ impl Lane {
             body: Body::read(&plaintext.event_type, &plaintext.content.0),
             message_index: plaintext.message_index,
             opener: ghost.clone(),
+            is_authorised: plaintext.is_authorised,
         };
         match sidecar.open(ghost, &self.room, events, look).await {
             Err(error) if error.ghost_is_stopped() => Ok(events.iter().map(|_| Err(Next::AwaitRepair)).collect()),
@@ -252,12 +262,13 @@ impl Lane {
 }
 
 /// Past the deadline, only a sync that began after it can show that the key never came.
-fn look(envelope: &Envelope, began: Timestamp) -> Look<'_> {
+fn look<'a>(envelope: &'a Envelope, ghosts: &'a [RoomGhost], began: Timestamp) -> Look<'a> {
     let (since, watch_for) = match envelope.deadline <= began {
         true => (envelope.deadline, Duration::ZERO),
         false => (envelope.received_at, WATCH_FOR),
     };
-    Look { trigger: Some(&envelope.matrix_event_id), synced_since: since, purpose: Purpose::Peek, watch_for }
+    let (trigger, settings_version) = (&envelope.matrix_event_id, ghosts.first().map(|ghost| &*ghost.settings_version));
+    Look { trigger: Some(trigger), synced_since: since, purpose: Purpose::Peek, watch_for, settings_version }
 }
 
 fn next_after(unopened: Unopened) -> Next {

@@ -4,12 +4,7 @@ mod keys;
 mod lane;
 mod room;
 
-use std::{
-    collections::HashMap,
-    num::NonZeroUsize,
-    panic::AssertUnwindSafe,
-    sync::Arc,
-};
+use std::{collections::HashMap, num::NonZeroUsize, panic::AssertUnwindSafe, sync::Arc};
 
 use futures_util::FutureExt;
 use keys::News;

@@ -17,6 +17,7 @@ use serde_json::{Value, json, value::RawValue};
 use sha2::{Digest, Sha256};
 use sotto_common::{fail_point, trace};
 use subtle::ConstantTimeEq;
+use tokio::time::Instant;
 
 use crate::{
     clock,
@@ -115,7 +116,7 @@ async fn transaction(
             tracing::warn!(malformed, "skipped malformed events");
         }
         context.metrics.count_pushed(well_formed, malformed);
-        context.pushed.send_replace(());
+        context.pushed.send_replace(Some(Instant::now()));
         let messages = transaction
             .events
             .iter()

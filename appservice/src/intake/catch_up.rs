@@ -3,7 +3,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use tokio::{sync::watch, time::sleep};
+use tokio::{
+    sync::watch,
+    time::{Instant, sleep},
+};
 
 use crate::{
     clock,
@@ -51,7 +54,7 @@ pub async fn feed(context: &Context, room: &RoomId, events: &[Event], cursor: Op
 
 struct Sweeper<'a> {
     context: &'a Context,
-    pushed: watch::Receiver<()>,
+    pushed: watch::Receiver<Option<Instant>>,
 }
 
 impl Sweeper<'_> {

@@ -12,8 +12,8 @@ use crate::model::{
 };
 
 /// The joined come first, and of those the earliest.
-const GHOSTS_IN_ROOM: &str = "SELECT ghost_mxid, state, direct_with, crowded_at FROM bridge_memberships
-    WHERE room_id = $1 AND state <> 'declining' ORDER BY state DESC, id";
+const GHOSTS_IN_ROOM: &str = "SELECT ghost_mxid, state, direct_with, crowded_at, settings_version
+    FROM bridge_memberships JOIN bridge_rooms USING (room_id) WHERE room_id = $1 AND state <> 'declining' ORDER BY state DESC, id";
 /// Lets a run of departures share one read of the members.
 const REVIEW_AFTER: Duration = Duration::from_secs(1);
 
@@ -31,6 +31,7 @@ pub enum Standing {
 pub struct RoomGhost {
     pub ghost_mxid: UserId,
     pub state: Standing,
+    pub settings_version: String,
     direct_with: Option<UserId>,
     crowded_at: Option<Timestamp>,
 }

@@ -36,7 +36,16 @@ pub async fn watch_homeserver(context: Arc<Context>) {
             context.homeserver_is_up.send_replace(is_up);
         }
         sleep(PROBE_INTERVAL).await;
+        // A push shows as much as a probe would.
+        while is_up && let Some(wait) = pushed_within(&context, PROBE_INTERVAL) {
+            sleep(wait).await;
+        }
     }
+}
+
+/// What is left of `interval` since the latest push.
+fn pushed_within(context: &Context, interval: Duration) -> Option<Duration> {
+    interval.checked_sub(context.pushed.borrow().as_ref()?.elapsed())
 }
 
 pub async fn keep_ghosts_ready(context: Arc<Context>) {

@@ -11,6 +11,8 @@ use std::{
     time::Duration,
 };
 
+use futures_util::TryFutureExt;
+use hyper_util::rt::TokioIo;
 use lru::LruCache;
 use sotto_common::{
     link,
@@ -18,15 +20,16 @@ use sotto_common::{
     trace,
 };
 use sotto_proto::{MAX_MESSAGE_BYTES, crypto_client::CryptoClient};
-use tokio::time::Instant;
+use tokio::{net::UnixStream, time::Instant};
 use tonic::{
     Code, Request, Response, Status,
     metadata::MetadataMap,
     transport::{Channel, Endpoint},
 };
+use tower::service_fn;
 use url::Url;
 
-use super::Result;
+use super::{Result, corked::Corked};
 use crate::model::digest;
 
 /// Above the sidecar's own wait for the homeserver.
@@ -64,20 +67,25 @@ pub struct Link {
 impl Link {
     /// Connects on first use, and again after any break.
     fn new(address: &Address, folder: &Path) -> anyhow::Result<Self> {
-        let (address, endpoint) = match address {
+        let (address, channel) = match address {
             Address::Socket(path) => {
-                let address = format!("unix:{}", folder.join(path).display());
-                (address.clone(), Endpoint::from_shared(address)?)
+                let path = folder.join(path);
+                let address = format!("unix:{}", path.display());
+                let connect = service_fn(move |_| {
+                    UnixStream::connect(path.clone()).map_ok(|socket| TokioIo::new(Corked::new(socket)))
+                });
+                let endpoint = Endpoint::from_shared(address.clone())?.timeout(CALL_TIMEOUT);
+                (address, endpoint.connect_with_connector_lazy(connect))
             }
             Address::Tls(url) => {
                 let address = url.origin().ascii_serialization();
                 let endpoint = Endpoint::from_shared(address.clone())?.tls_config(link::client(folder)?)?;
                 let endpoint = endpoint.connect_timeout(link::PATIENCE).keep_alive_timeout(link::PATIENCE);
-                (address, endpoint.http2_keep_alive_interval(link::PING_INTERVAL))
+                (address, endpoint.http2_keep_alive_interval(link::PING_INTERVAL).timeout(CALL_TIMEOUT).connect_lazy())
             }
         };
-        let client = Client::new(endpoint.timeout(CALL_TIMEOUT).connect_lazy());
-        Ok(Self { address, client: client.max_decoding_message_size(MAX_MESSAGE_BYTES), is_up: true.into() })
+        let client = Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        Ok(Self { address, client, is_up: true.into() })
     }
 
     /// Calls pass over a link that is down, while another is up.

@@ -1,5 +1,6 @@
 //! The gRPC link to the crypto sidecar.
 
+mod corked;
 mod links;
 
 use std::{error::Error as _, fmt, path::Path, sync::Arc, time::Duration};
@@ -63,12 +64,15 @@ pub struct Look<'a> {
     pub purpose: Purpose,
     /// Zero for a last look.
     pub watch_for: Duration,
+    /// With it, an event that is authorised also prepares its room for the reply.
+    pub settings_version: Option<&'a str>,
 }
 
 pub struct Plaintext {
     pub event_type: String,
     pub content: Private<Value>,
     pub message_index: u32,
+    pub is_authorised: bool,
 }
 
 pub type Opening = std::result::Result<Plaintext, Unopened>;
@@ -163,6 +167,7 @@ impl Sidecar {
             purpose: look.purpose.into(),
             trigger: name_of(look.trigger, look.synced_since),
             watch_for_ms: look.watch_for.as_millis() as u64,
+            settings_version: look.settings_version.map(Into::into),
         };
         let openings =
             self.0.call(ghost, request, |mut to, request| async move { to.open(request).await }).await?.openings;
@@ -208,9 +213,9 @@ impl Sidecar {
 fn read_opening(opening: proto::Opening) -> Option<Opening> {
     Some(match opening.result? {
         opening::Result::Unopened(reason) => Err(reason.try_into().ok()?),
-        opening::Result::Plaintext(plaintext) => {
-            let content = Private(serde_json::from_str(&plaintext.content).unwrap_or_default());
-            Ok(Plaintext { event_type: plaintext.event_type, content, message_index: plaintext.message_index })
+        opening::Result::Plaintext(proto::Plaintext { event_type, content, message_index, is_authorised }) => {
+            let content = Private(serde_json::from_str(&content).unwrap_or_default());
+            Ok(Plaintext { event_type, content, message_index, is_authorised })
         }
     })
 }

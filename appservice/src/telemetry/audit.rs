@@ -1,6 +1,8 @@
 //! Writes the ledger's audit records to standard output.
 
-use tokio::io::{AsyncWriteExt, stdout};
+use std::io::{Write, stdout};
+
+use tokio::task::spawn_blocking;
 
 use super::Metrics;
 use crate::ledger::Ledger;
@@ -11,9 +13,8 @@ pub async fn write_out(ledger: &Ledger, metrics: &Metrics) -> anyhow::Result<()>
         let records = ledger.unwritten_audit().await?;
         let Some((last, _)) = records.last() else { return Ok(()) };
         let lines: String = records.iter().flat_map(|(_, record)| [record, "\n"]).collect();
-        let mut output = stdout();
-        output.write_all(lines.as_bytes()).await?;
-        output.flush().await?;
+        // Whole lines are not held in a buffer.
+        spawn_blocking(move || stdout().write_all(lines.as_bytes())).await??;
         ledger.audit_written(*last).await?;
         records.iter().for_each(|(_, record)| metrics.count_audited(record));
     }

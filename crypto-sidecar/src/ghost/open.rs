@@ -11,7 +11,7 @@ use matrix_sdk_crypto::{
     },
     vodozemac::megolm::DecryptionError,
 };
-use ruma::{DeviceKeyAlgorithm, OwnedRoomId, OwnedUserId, RoomId, UserId, serde::Raw};
+use ruma::{DeviceKeyAlgorithm, OwnedRoomId, OwnedUserId, RoomId, UserId, events::Mentions, serde::Raw};
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use sotto_proto::{Plaintext, Purpose, Unopened};
@@ -51,8 +51,7 @@ impl Sealed {
 impl Ghost {
     pub async fn open(&mut self, mut request: OpenEvents) -> Result<Vec<Opening>, Fault> {
         if request.purpose != Purpose::Peek {
-            request.synced_since = request.synced_since.max(super::ago(FRESHNESS));
-            self.sync_since(request.synced_since).await?;
+            request.synced_since = self.sync_afresh(request.synced_since).await?;
         }
         let mut openings = Vec::with_capacity(request.events.len());
         for json in std::mem::take(&mut request.events) {
@@ -74,7 +73,15 @@ impl Ghost {
         }
         match decrypted {
             Ok((plaintext, origin)) if request.purpose != Purpose::Peek => {
-                Ok(self.authenticate(request, sealed, &origin).await?.map(|()| plaintext))
+                let verdict = self.authenticate(&request.room, request.purpose, request.synced_since, sealed, &origin);
+                let is_authorised = request.purpose == Purpose::Authorise;
+                Ok(verdict.await?.map(|()| Plaintext { is_authorised, ..plaintext }))
+            }
+            // A refusal is asked for again, so a sender whose server may not answer is left to that call.
+            Ok((plaintext, origin)) if self.current.contains(&sealed.sender) && self.is_listed_in(&plaintext) => {
+                let since = self.sync_afresh(request.synced_since).await?;
+                let verdict = self.authenticate(&request.room, Purpose::Authorise, since, sealed, &origin).await?;
+                Ok(Ok(Plaintext { is_authorised: verdict.is_ok(), ..plaintext }))
             }
             Ok((plaintext, _)) => Ok(Ok(plaintext)),
             Err(Unopened::KeyMissing) => {
@@ -83,6 +90,23 @@ impl Ghost {
             }
             Err(reason) => Ok(Err(reason)),
         }
+    }
+
+    /// Returns the moment since which the inbox has been drained: `since`, unless that is too long ago.
+    async fn sync_afresh(&mut self, since: Instant) -> Result<Instant, Fault> {
+        let since = since.max(super::ago(FRESHNESS));
+        self.sync_since(since).await.map(|()| since)
+    }
+
+    fn is_listed_in(&self, plaintext: &Plaintext) -> bool {
+        #[derive(Deserialize)]
+        struct Content {
+            #[serde(rename = "m.mentions")]
+            mentions: Mentions,
+        }
+
+        let content = serde_json::from_str::<Content>(&plaintext.content);
+        content.is_ok_and(|content| content.mentions.user_ids.contains(self.machine.user_id()))
     }
 
     async fn decrypt(&self, room: &RoomId, sealed: &Sealed) -> Result<Result<(Plaintext, Origin), Unopened>, Fault> {
@@ -103,31 +127,34 @@ impl Ghost {
         let Ok(Payload { r#type: event_type, content }) = serde_json::from_str(decrypted.event.json().get()) else {
             return Ok(Err(Unopened::Undecryptable));
         };
-        let plaintext = Plaintext { event_type, content: content.get().into(), message_index: sealed.message_index };
+        let (content, message_index) = (content.get().into(), sealed.message_index);
+        let plaintext = Plaintext { event_type, content, message_index, is_authorised: false };
         Ok(Origin::of(&decrypted.encryption_info).map(|origin| (plaintext, origin)))
     }
 
     /// The machine's own verdict is not enough: it also trusts a device that the key's message vouched for.
     async fn authenticate(
         &mut self,
-        request: &OpenEvents,
+        room: &RoomId,
+        purpose: Purpose,
+        synced_since: Instant,
         sealed: &Sealed,
         origin: &Origin,
     ) -> Result<Result<(), Unopened>, Fault> {
         let sender = &*sealed.sender;
-        if request.purpose == Purpose::Authorise {
-            let session = self.machine.store().get_inbound_group_session(&request.room, &sealed.session).await?;
+        if purpose == Purpose::Authorise {
+            let session = self.machine.store().get_inbound_group_session(room, &sealed.session).await?;
             if session.is_none_or(|session| session.has_been_imported()) {
                 return Ok(Err(Unopened::RestoredKey));
             }
         }
         // Only the appservice's token can post as the ghost, and its words may be from a device before this one.
         if sender == self.machine.user_id() {
-            return Ok(if request.purpose == Purpose::Quote { Ok(()) } else { Err(Unopened::UnknownDevice) });
+            return Ok(if purpose == Purpose::Quote { Ok(()) } else { Err(Unopened::UnknownDevice) });
         }
         self.refresh_devices(&[sender]).await?;
         let mut verdict = self.judge(sender, origin).await?;
-        if verdict.is_err() && self.current.contains(sender) && !self.queried_since(sender, request.synced_since) {
+        if verdict.is_err() && self.current.contains(sender) && !self.queried_since(sender, synced_since) {
             // Sync does not report every new device or signature, so ask again before refusing one.
             self.current.pop(sender);
             self.refresh_devices(&[sender]).await?;

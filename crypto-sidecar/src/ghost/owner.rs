@@ -82,6 +82,10 @@ impl Handle {
         self.call(true, |ghost| async move { ghost.prepare(&audience).await.map(drop) }.boxed()).await
     }
 
+    pub async fn expect_seal(self, audience: Audience) -> Result<(), Fault> {
+        self.call(true, |ghost| async move { ghost.expect_seal(&audience).await }.boxed()).await
+    }
+
     pub async fn seal(&self, event: SealEvent) -> Result<SealResponse, Fault> {
         self.call(true, |ghost| ghost.seal(event).boxed()).await
     }

@@ -39,6 +39,7 @@ pub struct Room {
     /// Who gets the key, each with the ID of their membership event.
     recipients: HashMap<OwnedUserId, String>,
     settings: Settings,
+    has_served_a_seal: bool,
 }
 
 impl Room {
@@ -59,6 +60,7 @@ impl Ghost {
         sotto_common::fail_point("seal").await;
         let room = &event.audience.room;
         let (recipients, settings) = self.prepare(&event.audience).await?;
+        self.rooms.peek_mut(room).into_iter().for_each(|room| room.has_served_a_seal = true);
         // Always, and last: the machine panics if it has to encrypt with a session that is spent.
         for share in self.machine.share_room_key(room, recipients.iter().map(AsRef::as_ref), settings).await? {
             self.chores.back_up_soon();
@@ -73,6 +75,14 @@ impl Ghost {
             Err(MegolmError::Store(error)) => Err(error.into()),
             Err(_) => Err(Fault::Store("a Megolm operation did not complete".into())),
         }
+    }
+
+    /// Unless the last read was in vain: mentions that get no answer must not each cost one.
+    pub async fn expect_seal(&mut self, audience: &Audience) -> Result<(), Fault> {
+        if self.rooms.peek(&audience.room).is_none_or(|room| room.has_served_a_seal) {
+            self.prepare(audience).await?;
+        }
+        Ok(())
     }
 
     /// Who gets the key and under which settings, by a read that is fresh enough for `audience`.
@@ -146,7 +156,7 @@ impl Ghost {
             self.machine.mark_request_as_sent(&id, &claimed).await?;
         }
         let recipients = members.into_iter().map(|member| (member.user, member.event_id)).collect();
-        Ok(Room { read_at, recipients, settings })
+        Ok(Room { read_at, recipients, settings, has_served_a_seal: false })
     }
 
     /// Read field by field: a room whose settings are redacted or odd is still sealed, with the defaults.

@@ -111,22 +111,22 @@ impl Crypto for Service {
             return Err(Status::invalid_argument(format!("open at most {MAX_EVENTS_PER_OPEN} events at once")));
         }
         let purpose = request.purpose.try_into().map_err(|_| Status::invalid_argument("unknown purpose"))?;
-        let events = OpenEvents {
-            room: room_id(&request.room_id)?,
-            events: request.events,
-            synced_since: self.triggers.date(request.trigger, request.synced_within_ms),
-            purpose,
-            watch_for: Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH),
-        };
-        let openings = self
-            .on("open", metadata.as_ref(), self.registry.ghost(&request.ghost)?.open(events))
-            .await?
-            .into_iter()
-            .map(|opening| {
-                let result =
-                    opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
-                proto::Opening { result: Some(result) }
-            });
+        let (room, synced_since) =
+            (room_id(&request.room_id)?, self.triggers.date(request.trigger, request.synced_within_ms));
+        let watch_for = Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH);
+        let events = OpenEvents { room: room.clone(), events: request.events, synced_since, purpose, watch_for };
+        let ghost = self.registry.ghost(&request.ghost)?;
+        let openings = self.on("open", metadata.as_ref(), ghost.open(events)).await?;
+        if let Some(settings_version) = request.settings_version
+            && openings.iter().flatten().any(|plaintext| plaintext.is_authorised)
+        {
+            // A failure here is met again by the seal.
+            tokio::spawn(ghost.expect_seal(Audience { room, triggered_at: synced_since, settings_version }));
+        }
+        let openings = openings.into_iter().map(|opening| {
+            let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
+            proto::Opening { result: Some(result) }
+        });
         Ok(Response::new(proto::OpenResponse { openings: openings.collect() }))
     }
 

@@ -148,10 +148,13 @@ impl Records {
         .await
     }
 
-    /// Stores every waiting write, or none.
+    /// Stores every waiting write, or none. On SQLite, outbound sessions wait for some other write.
     pub async fn commit(&mut self) -> Result<()> {
-        // A stored outbound session is never resumed, so a seal need not wait for the disk.
+        // A stored outbound session is never resumed. So a seal writes only to learn that it has been fenced.
         let is_needed = self.unsaved.keys().any(|(kind, ..)| *kind != Kind::OutboundSession);
+        if !is_needed && !self.vault.database.is_shared() {
+            return self.check();
+        }
         let (mut statements, mut rows) = (Vec::new(), Vec::new());
         for ((kind, parent, name), record) in std::mem::take(&mut self.unsaved) {
             let kind: &str = kind.into();
@@ -218,7 +221,7 @@ impl Records {
         for statement in statements {
             turn.run(statement).await.map_err(failed)?;
         }
-        if is_needed { turn.commit().await } else { turn.commit_lazily().await }.map_err(failed)?;
+        if is_needed { turn.commit().await } else { turn.commit_tentatively().await }.map_err(failed)?;
         self.has_failed = false;
         Ok(())
     }

@@ -88,7 +88,8 @@ async fn the_sidecar_bounds_a_message_and_a_batch() {
     let mut sidecar = CryptoClient::new(socket.connect_lazy());
     let too_large = sidecar.seal_attachment(Attachment { data: vec![0; MAX_MESSAGE_BYTES + 1] }).await;
     assert_eq!(too_large.unwrap_err().code(), Code::OutOfRange);
-    let too_many = sidecar.open(OpenRequest { events: vec![String::new(); 129], ..Default::default() }).await;
+    let too_many = OpenRequest { events: vec![String::new(); 129], ..Default::default() };
+    let too_many = sidecar.open(futures_util::stream::iter([too_many])).await.unwrap().into_inner().message().await;
     assert!(too_many.unwrap_err().message().contains("at most 128"));
     let (owner, room) = w.room().await;
     w.answered(&owner, &room, "still").await;

@@ -19,7 +19,7 @@ use sotto_common::{
     settings::{Form, Setting},
     trace,
 };
-use sotto_proto::{MAX_MESSAGE_BYTES, crypto_client::CryptoClient};
+use sotto_proto::{MAX_MESSAGE_BYTES, OpenRequest, OpenResponse, crypto_client::CryptoClient};
 use tokio::{net::UnixStream, time::Instant};
 use tonic::{
     Code, Request, Response, Status,
@@ -29,16 +29,17 @@ use tonic::{
 use tower::service_fn;
 use url::Url;
 
-use super::{Result, corked::Corked};
+use super::{Result, corked::Corked, streams::Streams};
 use crate::model::digest;
 
 /// Above the sidecar's own wait for the homeserver.
-const CALL_TIMEOUT: Duration = Duration::from_secs(90);
+pub const CALL_TIMEOUT: Duration = Duration::from_secs(90);
 /// Shorter than a sidecar keeps an idle ghost, so that a ghost which has moved goes back in time.
 const OWNER_REMEMBERED: Duration = Duration::from_mins(1);
 const MAX_REMEMBERED_OWNERS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
 pub type Client = CryptoClient<Channel>;
+pub type Reply<T> = std::result::Result<Response<T>, Status>;
 
 #[derive(Clone)]
 pub enum Address {
@@ -60,7 +61,8 @@ impl Setting for Address {
 
 pub struct Link {
     pub address: String,
-    pub(super) client: Client,
+    client: Client,
+    streams: Streams,
     is_up: AtomicBool,
 }
 
@@ -85,12 +87,21 @@ impl Link {
             }
         };
         let client = Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Self { address, client, is_up: true.into() })
+        Ok(Self { address, client, streams: Streams::default(), is_up: true.into() })
     }
 
     /// Calls pass over a link that is down, while another is up.
     pub fn set_up(&self, is_up: bool) {
         self.is_up.store(is_up, Ordering::Relaxed);
+        self.streams.clear();
+    }
+
+    pub(super) fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    pub(super) async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenResponse> {
+        self.streams.open(&self.client, request).await
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -117,17 +128,14 @@ impl Links {
 
     /// Asks one sidecar after another. Every replica asks in the same order, which differs from ghost to
     /// ghost, and a sidecar takes a ghost that has no live owner: so the sidecars share the ghosts.
-    pub async fn call<R: Clone, T, F: Future<Output = std::result::Result<Response<T>, Status>>>(
-        &self,
+    pub async fn call<'a, R: Clone, T, F: Future<Output = Reply<T>>>(
+        &'a self,
         ghost: &str,
         request: R,
-        call: impl Fn(Client, Request<R>) -> F,
+        call: impl Fn(&'a Link, Request<R>) -> F,
     ) -> Result<T> {
-        let call = |link: &Link, message| {
-            call(
-                link.client.clone(),
-                Request::from_parts(MetadataMap::from_headers(trace::headers()), Default::default(), message),
-            )
+        let call = |link, message| {
+            call(link, Request::from_parts(MetadataMap::from_headers(trace::headers()), Default::default(), message))
         };
         if let [only] = &self.all[..] {
             return Ok(call(only, request).await?.into_inner());

@@ -2,6 +2,7 @@
 
 mod corked;
 mod links;
+mod streams;
 
 use std::{error::Error as _, fmt, path::Path, sync::Arc, time::Duration};
 
@@ -100,13 +101,13 @@ impl From<Audience<'_>> for proto::Audience {
 impl Link {
     /// The room and the session's hash of each awaited key that lands.
     pub async fn watch_keys(&self) -> Result<impl Stream<Item = (RoomId, String)> + use<>> {
-        let landed = self.client.clone().watch_keys(proto::WatchKeysRequest {}).await?.into_inner();
+        let landed = self.client().watch_keys(proto::WatchKeysRequest {}).await?.into_inner();
         let read = |key: proto::KeyLanded| Some((key.room_id.parse().ok()?, session_hash(&key.session_id)));
         Ok(landed.scan((), move |(), key| std::future::ready(key.ok().and_then(read))))
     }
 
     pub async fn status(&self) -> Result<Status> {
-        Ok(self.client.clone().status(proto::StatusRequest {}).await?.into_inner())
+        Ok(self.client().status(proto::StatusRequest {}).await?.into_inner())
     }
 }
 
@@ -131,7 +132,11 @@ impl Sidecar {
     /// Returns the ghost's device ID.
     pub async fn provision(&self, ghost: &UserId) -> Result<String> {
         let request = proto::ProvisionRequest { ghost: ghost.to_string() };
-        Ok(self.0.call(ghost, request, |mut to, request| async move { to.provision(request).await }).await?.device_id)
+        Ok(self
+            .0
+            .call(ghost, request, |to, request| async move { to.client().provision(request).await })
+            .await?
+            .device_id)
     }
 
     /// Of those that answer, unless none does.
@@ -169,8 +174,7 @@ impl Sidecar {
             watch_for_ms: look.watch_for.as_millis() as u64,
             settings_version: look.settings_version.map(Into::into),
         };
-        let openings =
-            self.0.call(ghost, request, |mut to, request| async move { to.open(request).await }).await?.openings;
+        let openings = self.0.call(ghost, request, Link::open).await?.openings;
         let openings: Vec<_> = openings.into_iter().map_while(read_opening).collect();
         if openings.len() == events.len() { Ok(openings) } else { Err(Error::malformed()) }
     }
@@ -179,7 +183,7 @@ impl Sidecar {
     pub async fn seal_attachment(&self, bytes: Private<Vec<u8>>) -> Result<(Vec<u8>, Private<Value>)> {
         let request = proto::Attachment { data: bytes.0 };
         let sealed =
-            self.0.call("", request, |mut to, request| async move { to.seal_attachment(request).await }).await?;
+            self.0.call("", request, |to, request| async move { to.client().seal_attachment(request).await }).await?;
         let file = serde_json::from_str(&sealed.file).map_err(|_| Error::malformed())?;
         Ok((sealed.data, Private(Value::Object(file))))
     }
@@ -188,7 +192,10 @@ impl Sidecar {
     pub async fn open_attachment(&self, data: Vec<u8>, file: &Private<Value>) -> Result<Private<Vec<u8>>> {
         let sealed = proto::SealedAttachment { data, file: file.0.to_string() };
         Ok(Private(
-            self.0.call("", sealed, |mut to, request| async move { to.open_attachment(request).await }).await?.data,
+            self.0
+                .call("", sealed, |to, request| async move { to.client().open_attachment(request).await })
+                .await?
+                .data,
         ))
     }
 
@@ -196,7 +203,9 @@ impl Sidecar {
     pub fn prepare_room(&self, audience: Audience) {
         let (links, ghost, audience) = (self.0.clone(), audience.ghost.clone(), proto::Audience::from(audience));
         tokio::spawn(async move {
-            let _ = links.call(&ghost, audience, |mut to, request| async move { to.prepare_room(request).await }).await;
+            let _ = links
+                .call(&ghost, audience, |to, request| async move { to.client().prepare_room(request).await })
+                .await;
         });
     }
 
@@ -204,7 +213,7 @@ impl Sidecar {
     pub async fn seal(&self, audience: Audience<'_>, message: &Private<Value>) -> Result<(Value, String)> {
         let (ghost, event_type, content) = (audience.ghost, "m.room.message".into(), message.0.to_string());
         let request = proto::SealRequest { audience: Some(audience.into()), event_type, content };
-        let sealed = self.0.call(ghost, request, |mut to, request| async move { to.seal(request).await }).await?;
+        let sealed = self.0.call(ghost, request, |to, request| async move { to.client().seal(request).await }).await?;
         let content = serde_json::from_str(&sealed.content).map_err(|_| Error::malformed())?;
         Ok((Value::Object(content), sealed.device_id))
     }

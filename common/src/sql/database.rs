@@ -35,7 +35,7 @@ enum Access {
     /// SQLite's only writer, for as long as the lock is held.
     Sole {
         lock: File,
-        log: Log,
+        log: Arc<Log>,
     },
     Shared(Presence),
     ReadOnly,
@@ -65,7 +65,7 @@ impl Database {
                     drop(sqlite::connect(path)?);
                     schema.bring_up_to_date(location).await?;
                     *database.connection.lock().await = Some(Connection::Sqlite(sqlite::connect(path)?));
-                    database.access = Access::Sole { lock, log: Log::of(path)? };
+                    database.access = Access::Sole { lock, log: Log::of(path)?.into() };
                 }
                 Location::Postgres(url) => {
                     schema.bring_up_to_date(location).await?;
@@ -145,13 +145,14 @@ impl Database {
         log.sync().await;
         if log.is_checkpoint_due() {
             // If it fails, SQLite makes its own later.
-            tokio::spawn(checkpoint(self.connection.clone(), "PRAGMA wal_checkpoint(PASSIVE)"));
+            tokio::spawn(checkpoint(self.connection.clone(), log.clone(), false));
         }
     }
 
     /// Empties SQLite's write-ahead log, which holds cleared content. False if a reader is in the way.
     pub async fn scrub(&self) -> Result<bool> {
-        Ok(self.is_shared() || checkpoint(self.connection.clone(), "PRAGMA wal_checkpoint(TRUNCATE)").await?)
+        let Access::Sole { log, .. } = &self.access else { return Ok(true) };
+        checkpoint(self.connection.clone(), log.clone(), true).await
     }
 
     /// Lets others have this process's work, as its death would.
@@ -181,14 +182,14 @@ impl Database {
     }
 }
 
-/// False if a reader was in the way.
-async fn checkpoint(connection: Arc<Mutex<Option<Connection>>>, pragma: &'static str) -> Result<bool> {
+/// It waits for the disk several times, so it gets a thread.
+async fn checkpoint(connection: Arc<Mutex<Option<Connection>>>, log: Arc<Log>, and_empty: bool) -> Result<bool> {
     let connection = connection.lock_owned().await;
     let checkpoint = move || match &*connection {
-        Some(Connection::Sqlite(connection)) => sqlite::run(connection, &sql!(pragma)),
+        Some(Connection::Sqlite(connection)) => log.checkpoint(connection, and_empty),
         _ => Err(Error::NoAnswer),
     };
-    Ok(spawn_blocking(checkpoint).await.map_err(|_| Error::NoAnswer)??.read::<(i64,)>()? == [(0,)])
+    spawn_blocking(checkpoint).await.map_err(|_| Error::NoAnswer)?
 }
 
 /// Sole use of the connection. A transaction that is still open when this is dropped is rolled back.

@@ -3,6 +3,7 @@
 
 use std::{
     fs::File,
+    os::unix::fs::FileExt,
     path::Path,
     sync::atomic::{AtomicU64, Ordering},
 };
@@ -11,6 +12,7 @@ use rusqlite::{Connection, OpenFlags, config::DbConfig, types::ValueRef};
 use tokio::task::yield_now;
 
 use super::{Error, Result, Sql, Value, value::Rows};
+use crate::sql;
 
 /// `secure_delete` overwrites cleared content. A reader of the file must not hold up the one writer for long.
 /// `synchronous` leaves out only the sync after a commit, which [`Log`] makes.
@@ -21,6 +23,8 @@ const PREPARED_STATEMENTS: usize = 256;
 
 /// Low enough that SQLite seldom has to checkpoint inside a commit, with its caller waiting.
 const ROWS_PER_CHECKPOINT: u64 = 200;
+/// About what a second of steady answers writes.
+const BLANK_LOG_BYTES: usize = 768 << 10;
 
 pub fn connect(path: &Path) -> Result<Connection> {
     let connection =
@@ -79,7 +83,12 @@ impl Log {
     pub fn of(database: &Path) -> std::io::Result<Self> {
         let mut path = database.canonicalize()?.into_os_string();
         path.push("-wal");
-        Ok(Self { file: File::open(path)?, committed: 1.into(), checkpointed: 0.into(), synced: 0.into() })
+        Ok(Self {
+            file: File::options().write(true).open(path)?,
+            committed: 1.into(),
+            checkpointed: 0.into(),
+            synced: 0.into(),
+        })
     }
 
     pub fn note_commit(&self, connection: &Connection) {
@@ -93,6 +102,20 @@ impl Log {
         self.checkpointed.fetch_update(Ordering::Relaxed, Ordering::Relaxed, is_due).is_ok()
     }
 
+    /// Moves what it can of the log into the database. With `and_empty` it then leaves nothing in the log, or
+    /// returns false because a reader is in the way.
+    pub fn checkpoint(&self, connection: &Connection, and_empty: bool) -> Result<bool> {
+        self.checkpointed.store(self.committed.load(Ordering::Relaxed), Ordering::Relaxed);
+        let pragma = if and_empty { "PRAGMA wal_checkpoint(TRUNCATE)" } else { "PRAGMA wal_checkpoint(PASSIVE)" };
+        let is_done = run(connection, &sql!(pragma))?.read::<(i64,)>()? == [(0,)];
+        if and_empty && is_done {
+            // A sync that must also grow the file takes half as long again. To SQLite, zeros are an empty log.
+            let _ = self.file.write_all_at(&vec![0; BLANK_LOG_BYTES], 0);
+            self.sync_now();
+        }
+        Ok(is_done)
+    }
+
     /// Returns once all that has been committed so far is on the disk.
     pub async fn sync(&self) {
         let wanted = self.committed.load(Ordering::Relaxed);
@@ -101,13 +124,17 @@ impl Log {
             yield_now().await;
         }
         if !is_synced() {
-            let covered = self.committed.load(Ordering::Relaxed);
-            // The kernel reports this once and drops the pages, so a second try would succeed and lie.
-            if let Err(error) = self.file.sync_data() {
-                eprintln!("error: the disk did not take a commit, so nothing more is acknowledged: {error}");
-                std::process::exit(1);
-            }
-            self.synced.fetch_max(covered, Ordering::Relaxed);
+            self.sync_now();
         }
+    }
+
+    fn sync_now(&self) {
+        let covered = self.committed.load(Ordering::Relaxed);
+        // The kernel reports this once and drops the pages, so a second try would succeed and lie.
+        if let Err(error) = self.file.sync_data() {
+            eprintln!("error: the disk did not take a commit, so nothing more is acknowledged: {error}");
+            std::process::exit(1);
+        }
+        self.synced.fetch_max(covered, Ordering::Relaxed);
     }
 }

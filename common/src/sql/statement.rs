@@ -1,11 +1,11 @@
 //! A statement and its parameters.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, fmt::Write};
 
 use super::Value;
 
-/// A few sizes only, so that each is prepared once.
-const BATCH_SIZES: [usize; 4] = [64, 16, 4, 1];
+/// A few sizes only, so that each is prepared once. A homeserver that is busy gives 100 events at a time.
+const BATCH_SIZES: [usize; 4] = [100, 20, 4, 1];
 
 /// Makes a [`Sql`](crate::sql::Sql) of a statement and its parameters `$1`, `$2` and so on.
 #[macro_export]
@@ -37,13 +37,15 @@ impl Sql {
         let mut rows = rows.into_iter();
         std::iter::from_fn(move || {
             let size = BATCH_SIZES.into_iter().find(|size| *size <= rows.len())?;
-            let (mut tuples, mut parameters) = (Vec::new(), Vec::new());
+            let (mut tuples, mut parameters) = (String::new(), Vec::new());
             for row in rows.by_ref().take(size) {
-                let places: Vec<_> = (1..=row.len()).map(|place| format!("${}", parameters.len() + place)).collect();
-                tuples.push(format!("({})", places.join(",")));
+                tuples.push_str(if parameters.is_empty() { "(" } else { "),(" });
+                for place in 1..=row.len() {
+                    let _ = write!(tuples, "{}${}", if place > 1 { "," } else { "" }, parameters.len() + place);
+                }
                 parameters.extend(row);
             }
-            Some(Self { text: template.replace("{rows}", &tuples.join(",")).into(), parameters })
+            Some(Self { text: template.replace("{rows}", &(tuples + ")")).into(), parameters })
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use matrix_sdk_common::deserialized_responses::ProcessedToDeviceEvent;
-use matrix_sdk_crypto::{EncryptionSyncChanges, store::types::RoomKeyInfo};
+use matrix_sdk_crypto::{DecryptionSettings, EncryptionSyncChanges, TrustRequirement, store::types::RoomKeyInfo};
 use ruma::{OneTimeKeyAlgorithm, UInt, UserId, events::AnyToDeviceEvent, serde::Raw};
 use sha2::{Digest, Sha256};
 use sotto_common::{backoff::Backoff, fail_point, homeserver};
@@ -12,7 +12,7 @@ use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
-    DECRYPT_ALL, FRESHNESS, Ghost,
+    FRESHNESS, Ghost,
     provision::{STOPPED, stopped},
 };
 use crate::{
@@ -27,6 +27,9 @@ const LONG_POLL: Duration = Duration::from_secs(30);
 const FEWEST_ONE_TIME_KEYS: u32 = 25;
 /// Past this many pages a flooded inbox yields to the ghost's other work, and is taken up again.
 const MAX_PAGES_PER_DRAIN: usize = 100;
+/// The machine takes every key; `open` judges its sender, and only when that matters.
+const DECRYPT_ALL: DecryptionSettings =
+    DecryptionSettings { sender_device_trust_requirement: TrustRequirement::Untrusted };
 
 /// A sync's result, and when its request began.
 pub type Polled = (Instant, Result<Synced, homeserver::Error>);

@@ -17,7 +17,7 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 pub use identity::identity;
 use lru::LruCache;
-use matrix_sdk_crypto::{DecryptionSettings, OlmMachine, TrustRequirement};
+use matrix_sdk_crypto::OlmMachine;
 pub use open::{OpenEvents, Opening};
 pub use owner::{Condition, Handle};
 pub use recovery::{Recovered, recover, reset};
@@ -43,10 +43,6 @@ const MAX_CURRENT_USERS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 const MAX_ROOMS: NonZeroUsize = NonZeroUsize::new(4_096).unwrap();
 /// A watcher that falls further behind is cut off, and then retries everything.
 const MAX_UNANNOUNCED_KEYS: usize = 1_024;
-
-/// The machine opens everything; `open` judges the sender itself, and only when it matters.
-const DECRYPT_ALL: DecryptionSettings =
-    DecryptionSettings { sender_device_trust_requirement: TrustRequirement::Untrusted };
 
 /// What all ghosts share.
 pub struct Surroundings {

@@ -11,13 +11,13 @@ use matrix_sdk_crypto::{
     },
     vodozemac::megolm::DecryptionError,
 };
-use ruma::{DeviceKeyAlgorithm, OwnedRoomId, OwnedUserId, RoomId, UserId, events::Mentions, serde::Raw};
+use ruma::{DeviceKeyAlgorithm, OwnedRoomId, RoomId, UserId, events::Mentions, serde::Raw};
 use serde::Deserialize;
-use serde_json::value::RawValue;
+use serde_json::Value;
 use sotto_proto::{Plaintext, Purpose, Unopened};
 use tokio::time::Instant;
 
-use super::{DECRYPT_ALL, FRESHNESS, Ghost};
+use super::{FRESHNESS, Ghost};
 use crate::fault::Fault;
 
 pub struct OpenEvents {
@@ -33,18 +33,16 @@ pub type Opening = Result<Plaintext, Unopened>;
 /// A well-formed Megolm event.
 struct Sealed {
     raw: Raw<EncryptedEvent>,
-    sender: OwnedUserId,
+    event: EncryptedEvent,
     session: String,
-    message_index: u32,
 }
 
 impl Sealed {
     fn parse(json: String) -> Option<Self> {
         let raw = Raw::<EncryptedEvent>::from_json_string(json).ok()?;
         let event = raw.deserialize().ok()?;
-        let RoomEventEncryptionScheme::MegolmV1AesSha2(megolm) = event.content.scheme else { return None };
-        let message_index = megolm.ciphertext.message_index();
-        Some(Self { raw, sender: event.sender, session: megolm.session_id, message_index })
+        let RoomEventEncryptionScheme::MegolmV1AesSha2(megolm) = &event.content.scheme else { return None };
+        Some(Self { session: megolm.session_id.clone(), raw, event })
     }
 }
 
@@ -78,7 +76,7 @@ impl Ghost {
                 Ok(verdict.await?.map(|()| Plaintext { is_authorised, ..plaintext }))
             }
             // A refusal is asked for again, so a sender whose server may not answer is left to that call.
-            Ok((plaintext, origin)) if self.current.contains(&sealed.sender) && self.is_listed_in(&plaintext) => {
+            Ok((plaintext, origin)) if self.current.contains(&sealed.event.sender) && self.is_listed_in(&plaintext) => {
                 let since = self.sync_afresh(request.synced_since).await?;
                 let verdict = self.authenticate(&request.room, Purpose::Authorise, since, sealed, &origin).await?;
                 Ok(Ok(Plaintext { is_authorised: verdict.is_ok(), ..plaintext }))
@@ -109,14 +107,14 @@ impl Ghost {
         content.is_ok_and(|content| content.mentions.user_ids.contains(self.machine.user_id()))
     }
 
+    /// These are the steps of the machine's `decrypt_room_event`, which would parse the event and write it out again.
     async fn decrypt(&self, room: &RoomId, sealed: &Sealed) -> Result<Result<(Plaintext, Origin), Unopened>, Fault> {
-        #[derive(Deserialize)]
-        struct Payload {
-            r#type: String,
-            content: Box<RawValue>,
-        }
-
-        let decrypted = match self.machine.decrypt_room_event(&sealed.raw, room, &DECRYPT_ALL).await {
+        let decrypt = async {
+            let session = self.machine.store().get_inbound_group_session(room, &sealed.session).await?;
+            let payload = session.ok_or(MegolmError::MissingRoomKey(None))?.decrypt(&sealed.event).await?;
+            Ok((payload, self.machine.get_session_encryption_info(room, &sealed.session, &sealed.event.sender).await?))
+        };
+        let ((payload, message_index), info) = match decrypt.await {
             Ok(decrypted) => decrypted,
             Err(MegolmError::MissingRoomKey(_) | MegolmError::Decryption(DecryptionError::UnknownMessageIndex(..))) => {
                 return Ok(Err(Unopened::KeyMissing));
@@ -124,12 +122,12 @@ impl Ghost {
             Err(MegolmError::Store(error)) => return Err(error.into()),
             Err(_) => return Ok(Err(Unopened::Undecryptable)),
         };
-        let Ok(Payload { r#type: event_type, content }) = serde_json::from_str(decrypted.event.json().get()) else {
+        let (Some(Value::String(event_type)), Some(content)) = (payload.get("type"), payload.get("content")) else {
             return Ok(Err(Unopened::Undecryptable));
         };
-        let (content, message_index) = (content.get().into(), sealed.message_index);
+        let (event_type, content) = (event_type.clone(), serde_json::to_string(content).unwrap_or_default());
         let plaintext = Plaintext { event_type, content, message_index, is_authorised: false };
-        Ok(Origin::of(&decrypted.encryption_info).map(|origin| (plaintext, origin)))
+        Ok(Origin::of(&info).map(|origin| (plaintext, origin)))
     }
 
     /// The machine's own verdict is not enough: it also trusts a device that the key's message vouched for.
@@ -141,7 +139,7 @@ impl Ghost {
         sealed: &Sealed,
         origin: &Origin,
     ) -> Result<Result<(), Unopened>, Fault> {
-        let sender = &*sealed.sender;
+        let sender = &*sealed.event.sender;
         if purpose == Purpose::Authorise {
             let session = self.machine.store().get_inbound_group_session(room, &sealed.session).await?;
             if session.is_none_or(|session| session.has_been_imported()) {

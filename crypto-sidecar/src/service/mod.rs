@@ -13,7 +13,7 @@ use axum::{
     http::{HeaderMap, header::CONTENT_TYPE},
     routing::get,
 };
-use futures_util::{StreamExt, future::ready, stream::BoxStream};
+use futures_util::{StreamExt, TryStreamExt, future::ready, stream::BoxStream};
 use metrics::Metrics;
 use registry::Registry;
 use ruma::{OwnedRoomId, RoomId, serde::Raw};
@@ -32,7 +32,7 @@ use tokio::{
 };
 use tokio_stream::wrappers::{BroadcastStream, UnixListenerStream};
 use tonic::{
-    Code, Request, Response, Status,
+    Code, Request, Response, Status, Streaming,
     transport::{Server, ServerTlsConfig, server::TcpIncoming},
 };
 use triggers::Triggers;
@@ -58,14 +58,15 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let registry = Arc::new(Registry::new(surroundings));
-    let service = Arc::new(Service { registry: registry.clone(), metrics: Metrics::new(), triggers: Triggers::new() });
+    let service =
+        Service { registry: registry.clone(), metrics: Metrics::new().into(), triggers: Triggers::new().into() };
     if let Some(listener) = metrics_listener {
         let service = service.clone();
         let metrics =
             async move || ([(CONTENT_TYPE, process::OPENMETRICS)], service.metrics.render(service.registry.status()));
         tokio::spawn(axum::serve(listener, Router::new().route("/metrics", get(metrics))).into_future());
     }
-    let service = CryptoServer::from_arc(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
+    let service = CryptoServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let serve = async {
         match listener {
             Listener::Socket(listener) => {
@@ -86,16 +87,18 @@ pub async fn serve(
     Ok(())
 }
 
+#[derive(Clone)]
 struct Service {
     registry: Arc<Registry>,
-    metrics: Metrics,
-    triggers: Triggers,
+    metrics: Arc<Metrics>,
+    triggers: Arc<Triggers>,
 }
 
 type Reply<T> = Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl Crypto for Service {
+    type OpenStream = BoxStream<'static, Result<proto::OpenResponse, Status>>;
     type WatchKeysStream = BoxStream<'static, Result<proto::KeyLanded, Status>>;
 
     async fn provision(&self, request: Request<proto::ProvisionRequest>) -> Reply<proto::ProvisionResponse> {
@@ -105,29 +108,14 @@ impl Crypto for Service {
         Ok(Response::new(proto::ProvisionResponse { device_id: device.into() }))
     }
 
-    async fn open(&self, request: Request<proto::OpenRequest>) -> Reply<proto::OpenResponse> {
-        let (metadata, _, request) = request.into_parts();
-        if request.events.len() > MAX_EVENTS_PER_OPEN {
-            return Err(Status::invalid_argument(format!("open at most {MAX_EVENTS_PER_OPEN} events at once")));
-        }
-        let purpose = request.purpose.try_into().map_err(|_| Status::invalid_argument("unknown purpose"))?;
-        let (room, synced_since) =
-            (room_id(&request.room_id)?, self.triggers.date(request.trigger, request.synced_within_ms));
-        let watch_for = Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH);
-        let events = OpenEvents { room: room.clone(), events: request.events, synced_since, purpose, watch_for };
-        let ghost = self.registry.ghost(&request.ghost)?;
-        let openings = self.on("open", metadata.as_ref(), ghost.open(events)).await?;
-        if let Some(settings_version) = request.settings_version
-            && openings.iter().flatten().any(|plaintext| plaintext.is_authorised)
-        {
-            // A failure here is met again by the seal.
-            tokio::spawn(ghost.expect_seal(Audience { room, triggered_at: synced_since, settings_version }));
-        }
-        let openings = openings.into_iter().map(|opening| {
-            let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
-            proto::Opening { result: Some(result) }
+    async fn open(&self, requests: Request<Streaming<proto::OpenRequest>>) -> Reply<Self::OpenStream> {
+        let (metadata, _, requests) = requests.into_parts();
+        let caller = Arc::new((self.clone(), metadata.into_headers()));
+        let responses = requests.and_then(move |request| {
+            let caller = caller.clone();
+            async move { caller.0.open_events(&caller.1, request).await }
         });
-        Ok(Response::new(proto::OpenResponse { openings: openings.collect() }))
+        Ok(Response::new(responses.boxed()))
     }
 
     async fn watch_keys(&self, _: Request<proto::WatchKeysRequest>) -> Reply<Self::WatchKeysStream> {
@@ -173,6 +161,34 @@ impl Crypto for Service {
 }
 
 impl Service {
+    async fn open_events(
+        &self,
+        headers: &HeaderMap,
+        request: proto::OpenRequest,
+    ) -> Result<proto::OpenResponse, Status> {
+        if request.events.len() > MAX_EVENTS_PER_OPEN {
+            return Err(Status::invalid_argument(format!("open at most {MAX_EVENTS_PER_OPEN} events at once")));
+        }
+        let purpose = request.purpose.try_into().map_err(|_| Status::invalid_argument("unknown purpose"))?;
+        let (room, synced_since) =
+            (room_id(&request.room_id)?, self.triggers.date(request.trigger, request.synced_within_ms));
+        let watch_for = Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH);
+        let events = OpenEvents { room: room.clone(), events: request.events, synced_since, purpose, watch_for };
+        let ghost = self.registry.ghost(&request.ghost)?;
+        let openings = self.on("open", headers, ghost.open(events)).await?;
+        if let Some(settings_version) = request.settings_version
+            && openings.iter().flatten().any(|plaintext| plaintext.is_authorised)
+        {
+            // A failure here is met again by the seal.
+            tokio::spawn(ghost.expect_seal(Audience { room, triggered_at: synced_since, settings_version }));
+        }
+        let openings = openings.into_iter().map(|opening| {
+            let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
+            proto::Opening { result: Some(result) }
+        });
+        Ok(proto::OpenResponse { openings: openings.collect() })
+    }
+
     async fn on<T>(
         &self,
         call: &'static str,

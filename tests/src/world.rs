@@ -12,11 +12,12 @@ use std::{
 
 use matrix_sdk::ruma::events::room::member::MembershipState;
 use serde_json::{Value, json};
+use sotto_common::sql::scratch_database;
 use tokio::sync::OnceCell;
 
 use crate::{
     http,
-    installation::{Installation, query},
+    installation::Installation,
     person::{Heard, Person},
     process::{Process, free_port},
     proxy::{Fault, Proxy, Rule},
@@ -156,7 +157,7 @@ impl World {
         let (homeserver, agent) = (Proxy::to(synapse_url).await, Proxy::to(&servers.agent_url).await);
         let more = ["--ghost-prefix", &format!("t{slot}-"), "--url", &format!("http://127.0.0.1:{push_port}")];
         let mut more = more.to_vec();
-        let databases = if postgres { Some([new_database().await, new_database().await]) } else { None };
+        let databases = if postgres { Some([scratch_database().await, scratch_database().await]) } else { None };
         more.extend(databases.iter().flat_map(|[ledger, keys]| ["--database-url", ledger, "--key-store-url", keys]));
         let mut sotto = Installation::init(&folder, &homeserver.url, &more);
         sotto.set("log_level", "trace");
@@ -297,12 +298,4 @@ impl World {
 
 fn wants_postgres() -> bool {
     env::var("TEST_DATABASE").is_ok_and(|ledger| ledger == "postgres")
-}
-
-pub async fn new_database() -> String {
-    let server =
-        env::var("TEST_POSTGRES_URL").expect("TEST_POSTGRES_URL is not set; tests/run starts a server and sets it");
-    let name = format!("system_{}", rand::random::<u64>());
-    query(&format!("{server}/postgres"), &format!("CREATE DATABASE {name}")).await;
-    format!("{server}/{name}")
 }

@@ -47,6 +47,7 @@ mod readme;
 mod recovery;
 mod replicas;
 mod replies;
+mod requests;
 mod rooms;
 mod sealing;
 mod settings;
@@ -57,3 +58,7 @@ mod trust;
 const ENVELOPES: &str = "bridge_encrypted_intake";
 const JOBS: &str = "bridge_delegations";
 const KEYLESS: &str = "attempts > 0";
+
+async fn scrape(url: &str) -> String {
+    sotto_tests::http().get(url).send().await.unwrap().text().await.unwrap()
+}

@@ -2,10 +2,11 @@
 
 use std::fs;
 
+use sotto_common::sql::scratch_database;
 use sotto_tests::{
     installation::{DELEGATION, IDENTITY},
     proxy::Fault,
-    world::{World, new_database},
+    world::World,
 };
 
 use crate::{ENVELOPES, JOBS, KEYLESS};
@@ -33,10 +34,10 @@ async fn the_move_to_postgres_keeps_devices_keys_and_pending_work() {
     let keyless = owner.mention(&room, &other, "/say-keyless").await;
     w.sotto.row_reaches(ENVELOPES, &keyless, KEYLESS).await;
 
-    let (ledger, keys) = (new_database().await, new_database().await);
+    let (ledger, keys) = (scratch_database().await, scratch_database().await);
     let moves = |w: &World, program, url| w.sotto.feed(program, &["move-to-postgres"], &format!("{url}\r\n"));
     for program in ["sotto", "sotto-crypto"] {
-        let running = moves(&w, program, new_database().await);
+        let running = moves(&w, program, scratch_database().await);
         assert!(String::from_utf8(running.stderr).unwrap().contains("stop that one first"));
     }
     w.sotto.kill();

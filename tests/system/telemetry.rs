@@ -4,18 +4,14 @@ use std::{collections::BTreeSet, fs};
 
 use serde_json::{Value, json};
 use sotto_tests::{
-    CHECKOUT, eventually, http,
+    CHECKOUT, eventually,
     installation::{DELEGATION, INTAKE},
     process::free_port,
     proxy::{Fault, Proxy},
     world::World,
 };
 
-use crate::JOBS;
-
-async fn scrape(url: &str) -> String {
-    http().get(url).send().await.unwrap().text().await.unwrap()
-}
+use crate::{JOBS, scrape};
 
 #[tokio::test]
 async fn one_trace_runs_through_the_push_the_sidecar_the_agent_and_the_reply() {
@@ -23,6 +19,8 @@ async fn one_trace_runs_through_the_push_the_sidecar_the_agent_and_the_reply() {
     let _taking = collector.inject("POST /v1/traces", Fault::Answer(200, "{}".into()));
     let w = World::with(&[("otlp_endpoint", &collector.url)]).await;
     let (owner, room) = w.room().await;
+    w.answered(&owner, &room, "warm").await;
+    w.agent.forget();
     let asked = owner.mention(&room, &w.ghost, "/say-secretword").await;
     w.sotto.audited(DELEGATION, &asked).await;
     let trace = w.sotto.json(&["explain", &asked])["trace_id"].take();
@@ -33,15 +31,17 @@ async fn one_trace_runs_through_the_push_the_sidecar_the_agent_and_the_reply() {
         Vec::from_iter(spans.filter(|span| span["traceId"] == trace))
     };
     let names = || BTreeSet::from_iter(spans().iter().map(|span| span["name"].as_str().unwrap().to_owned()));
-    eventually("every span", async || names().iter().eq(["agent", "derive", "open", "push", "reply", "seal"])).await;
+    eventually("every span", async || {
+        names().iter().eq(["agent", "derive", "open", "peek", "prepare", "push", "reply", "seal"])
+    })
+    .await;
     let spans = spans();
-    let parent = |name: &str| {
-        let child = spans.iter().find(|span| span["name"] == name).unwrap();
-        spans.iter().find(|span| span["spanId"] == child["parentSpanId"]).map(|span| span["name"].as_str().unwrap())
-    };
+    let parent_of = |child: &Value| spans.iter().find(|span| span["spanId"] == child["parentSpanId"]);
+    let name = |span: &Value| span["name"].as_str().unwrap().to_owned();
+    let lineage = spans.iter().map(|span| format!("{}/{}", parent_of(span).map(name).unwrap_or_default(), name(span)));
     assert_eq!(
-        ["push", "derive", "open", "agent", "reply", "seal"].map(parent),
-        [None, Some("push"), Some("derive"), Some("push"), Some("push"), Some("reply")]
+        Vec::from_iter(BTreeSet::from_iter(lineage)).join(" "),
+        "/push peek/open peek/prepare push/agent push/derive push/peek push/reply reply/seal"
     );
     assert!(w.agent.seen("messageId")[0].headers["traceparent"].to_str().unwrap().contains(trace.as_str().unwrap()));
     assert!(collector.seen("secretword").is_empty());

@@ -171,7 +171,8 @@ impl Lane {
                 let looks = wanted.iter().map(|item| look(&item.envelope, ghosts, began));
                 let Some(look) = looks.max_by_key(|look| look.synced_since) else { continue };
                 let ciphertexts: Vec<_> = wanted.iter().map(|item| &item.ciphertext).collect();
-                let openings = self.open(ghost, &ciphertexts, look).await?;
+                let peek = self.open(ghost, &ciphertexts, look);
+                let openings = trace::span("peek", Parent::Event(look.trigger.map(|event| &**event)), peek).await?;
                 for (item, opening) in wanted.into_iter().zip(openings) {
                     if opening.is_ok() {
                         self.opener = Some(ghost.clone());

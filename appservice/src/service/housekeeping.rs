@@ -11,11 +11,9 @@ use crate::{
     telemetry::audit,
 };
 
-/// Lets a burst of commits share one chore, and keeps it off the path of an answer.
-const GATHER_AUDIT: Duration = Duration::from_millis(250);
-/// Well inside the two seconds after which no file may hold cleared content.
-const GATHER_SCRUB: Duration = Duration::from_millis(900);
-
+/// Lets a burst of commits share one chore, and keeps it off the path of an answer. It is well inside the two
+/// seconds after which no file may hold cleared content.
+const GATHER: Duration = Duration::from_millis(900);
 const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_PURGE_INTERVAL: Duration = Duration::from_mins(10);
 
@@ -26,7 +24,7 @@ pub async fn write_audit(context: Arc<Context>) {
             sleep(RETRY).await;
         }
         context.ledger.signals.audit.notified().await;
-        sleep(GATHER_AUDIT).await;
+        sleep(GATHER).await;
     }
 }
 
@@ -37,7 +35,7 @@ pub async fn scrub(context: Arc<Context>) {
             Ok(false) => tracing::warn!("another program is reading the ledger, so cleared content stays in its log"),
             Err(error) => tracing::error!("{error}"),
         }
-        sleep(GATHER_SCRUB).await;
+        sleep(GATHER).await;
     }
 }
 

@@ -6,6 +6,8 @@ mod postgres;
 mod presence;
 mod relocate;
 mod schema;
+#[cfg(feature = "testing")]
+mod scratch;
 mod sqlite;
 mod statement;
 mod value;
@@ -15,6 +17,8 @@ use std::path::PathBuf;
 pub use database::{Database, Turn};
 pub use presence::{ALIVE, Presence, Roll};
 pub use schema::Schema;
+#[cfg(feature = "testing")]
+pub use scratch::scratch_database;
 use secrecy::{ExposeSecret, SecretString};
 pub use statement::Sql;
 use url::Url;

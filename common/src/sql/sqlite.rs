@@ -24,7 +24,7 @@ const PREPARED_STATEMENTS: usize = 256;
 /// Low enough that SQLite seldom has to checkpoint inside a commit, with its caller waiting.
 const ROWS_PER_CHECKPOINT: u64 = 200;
 /// About what a second of steady answers writes.
-const BLANK_LOG_BYTES: usize = 768 << 10;
+const BLANK_LOG_BYTES: u64 = 768 << 10;
 
 pub fn connect(path: &Path) -> Result<Connection> {
     let connection =
@@ -110,7 +110,8 @@ impl Log {
         let is_done = run(connection, &sql!(pragma))?.read::<(i64,)>()? == [(0,)];
         if and_empty && is_done {
             // A sync that must also grow the file takes half as long again. To SQLite, zeros are an empty log.
-            let _ = self.file.write_all_at(&vec![0; BLANK_LOG_BYTES], 0);
+            let zeros = [0; 32 << 10];
+            let _ = (0..BLANK_LOG_BYTES).step_by(zeros.len()).try_for_each(|at| self.file.write_all_at(&zeros, at));
             self.sync_now();
         }
         Ok(is_done)
@@ -136,5 +137,34 @@ impl Log {
             std::process::exit(1);
         }
         self.synced.fetch_max(covered, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn an_emptied_log_holds_nothing_old_and_a_crash_keeps_every_commit_around_it() {
+        let folder = tempfile::tempdir().unwrap();
+        let at = |name: &str| folder.path().join(name);
+        File::create(at("live")).unwrap();
+        let connection = connect(&at("live")).unwrap();
+        connection.execute_batch("CREATE TABLE t (text); INSERT INTO t VALUES ('secret'), ('old')").unwrap();
+        let after_a_crash = |name: &str| {
+            for suffix in ["", "-wal"] {
+                fs::copy(at(&format!("live{suffix}")), at(&format!("{name}{suffix}"))).unwrap();
+            }
+            let rows = run(&connect(&at(name)).unwrap(), &sql!("SELECT text FROM t")).unwrap();
+            Vec::from_iter(rows.read::<(String,)>().unwrap().into_iter().map(|(text,)| text))
+        };
+        connection.execute_batch("DELETE FROM t WHERE text = 'secret'").unwrap();
+        assert!(Log::of(&at("live")).unwrap().checkpoint(&connection, true).unwrap());
+        assert!(fs::read(at("live-wal")).unwrap() == [0; BLANK_LOG_BYTES as usize]);
+        assert_eq!(after_a_crash("first"), ["old"]);
+        connection.execute_batch("INSERT INTO t VALUES ('new')").unwrap();
+        assert_eq!(after_a_crash("second"), ["old", "new"]);
     }
 }

@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
-use matrix_sdk_common::deserialized_responses::{AlgorithmInfo, EncryptionInfo, VerificationLevel, VerificationState};
+use matrix_sdk_common::deserialized_responses::{VerificationLevel, VerificationState};
 use matrix_sdk_crypto::{
     MegolmError,
+    olm::{InboundGroupSession, SenderData},
     types::{
         events::room::encrypted::{EncryptedEvent, RoomEventEncryptionScheme},
         requests::AnyOutgoingRequest,
     },
-    vodozemac::megolm::DecryptionError,
+    vodozemac::{Curve25519PublicKey, Ed25519PublicKey, megolm::DecryptionError},
 };
 use ruma::{DeviceKeyAlgorithm, OwnedRoomId, RoomId, UserId, events::Mentions, serde::Raw};
 use serde::Deserialize;
@@ -29,6 +30,9 @@ pub struct OpenEvents {
 }
 
 pub type Opening = Result<Plaintext, Unopened>;
+
+/// The keys of the device that a session's key came from.
+type Origin = (Curve25519PublicKey, Ed25519PublicKey);
 
 /// A well-formed Megolm event.
 struct Sealed {
@@ -107,14 +111,14 @@ impl Ghost {
         content.is_ok_and(|content| content.mentions.user_ids.contains(self.machine.user_id()))
     }
 
-    /// These are the steps of the machine's `decrypt_room_event`, which would parse the event and write it out again.
+    /// The machine's `decrypt_room_event` would parse the event again, and rate its sender each time.
     async fn decrypt(&self, room: &RoomId, sealed: &Sealed) -> Result<Result<(Plaintext, Origin), Unopened>, Fault> {
         let decrypt = async {
             let session = self.machine.store().get_inbound_group_session(room, &sealed.session).await?;
-            let payload = session.ok_or(MegolmError::MissingRoomKey(None))?.decrypt(&sealed.event).await?;
-            Ok((payload, self.machine.get_session_encryption_info(room, &sealed.session, &sealed.event.sender).await?))
+            let session = session.ok_or(MegolmError::MissingRoomKey(None))?;
+            Ok((session.decrypt(&sealed.event).await?, self.origin(&session, &sealed.event.sender).await?))
         };
-        let ((payload, message_index), info) = match decrypt.await {
+        let ((payload, message_index), origin) = match decrypt.await {
             Ok(decrypted) => decrypted,
             Err(MegolmError::MissingRoomKey(_) | MegolmError::Decryption(DecryptionError::UnknownMessageIndex(..))) => {
                 return Ok(Err(Unopened::KeyMissing));
@@ -127,7 +131,25 @@ impl Ghost {
         };
         let (event_type, content) = (event_type.clone(), serde_json::to_string(content).unwrap_or_default());
         let plaintext = Plaintext { event_type, content, message_index, is_authorised: false };
-        Ok(Origin::of(&info).map(|origin| (plaintext, origin)))
+        Ok(origin.map(|origin| (plaintext, origin)))
+    }
+
+    async fn origin(
+        &self,
+        session: &InboundGroupSession,
+        sender: &UserId,
+    ) -> Result<Result<Origin, Unopened>, MegolmError> {
+        // Only the machine can tell whose any other session is, and it may learn that now.
+        if !matches!(&session.sender_data, SenderData::DeviceInfo { device_keys, .. } if device_keys.user_id == sender)
+        {
+            let info =
+                self.machine.get_session_encryption_info(session.room_id(), session.session_id(), sender).await?;
+            if info.verification_state == VerificationState::Unverified(VerificationLevel::MismatchedSender) {
+                return Ok(Err(Unopened::SenderMismatch));
+            }
+        }
+        let ed25519 = session.signing_keys().get(&DeviceKeyAlgorithm::Ed25519).and_then(|key| key.ed25519());
+        Ok(ed25519.map(|ed25519| (session.sender_key(), ed25519)).ok_or(Unopened::UnknownDevice))
     }
 
     /// The machine's own verdict is not enough: it also trusts a device that the key's message vouched for.
@@ -163,10 +185,7 @@ impl Ghost {
 
     async fn judge(&self, sender: &UserId, origin: &Origin) -> Result<Result<(), Unopened>, Fault> {
         let devices = self.machine.get_user_devices(sender, None).await?;
-        let owner = devices.devices().find(|device| {
-            device.curve25519_key().is_some_and(|key| key.to_base64() == origin.curve25519)
-                && device.ed25519_key().is_some_and(|key| key.to_base64() == origin.ed25519)
-        });
+        let owner = devices.devices().find(|device| device.curve25519_key().zip(device.ed25519_key()) == Some(*origin));
         Ok(match owner {
             Some(device) if device.is_blacklisted() => Err(Unopened::UntrustedDevice),
             Some(_) => Ok(()),
@@ -194,24 +213,5 @@ impl Ghost {
             tracing::debug!(%error, "a key request was not sent");
         }
         Ok(())
-    }
-}
-
-/// The device that a session's key came from.
-struct Origin {
-    curve25519: String,
-    ed25519: String,
-}
-
-impl Origin {
-    fn of(info: &EncryptionInfo) -> Result<Self, Unopened> {
-        if info.verification_state == VerificationState::Unverified(VerificationLevel::MismatchedSender) {
-            return Err(Unopened::SenderMismatch);
-        }
-        let AlgorithmInfo::MegolmV1AesSha2 { curve25519_key, sender_claimed_keys, .. } = &info.algorithm_info else {
-            return Err(Unopened::Undecryptable);
-        };
-        let ed25519 = sender_claimed_keys.get(&DeviceKeyAlgorithm::Ed25519).ok_or(Unopened::UnknownDevice)?;
-        Ok(Self { curve25519: curve25519_key.clone(), ed25519: ed25519.clone() })
     }
 }

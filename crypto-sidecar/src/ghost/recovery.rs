@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use matrix_sdk_crypto::{
     olm::ExportedRoomKey,
     secret_storage::AesHmacSha2EncryptedData,
@@ -10,9 +11,10 @@ use matrix_sdk_crypto::{
     types::{CrossSigningSecrets, SecretsBundle},
     vodozemac::Ed25519SecretKey,
 };
-use ruma::UserId;
+use ruma::{UserId, api::client::backup::KeyBackupData, serde::Raw};
 use secrecy::zeroize::Zeroizing;
 use serde::Deserialize;
+use tokio::task::spawn_blocking;
 
 use super::{
     Ghost, Surroundings,
@@ -113,19 +115,24 @@ impl Ghost {
             return Ok(());
         };
         let rooms = self.homeserver.backed_up_keys(&backup).await?;
-        let stored = rooms
-            .iter()
-            .flat_map(|(room, keys)| keys.sessions.iter().map(move |(session, data)| (room, session, data)));
-        let stored: Vec<_> = stored.collect();
-        let mut done = 0;
-        for batch in stored.chunks(KEYS_PER_IMPORT) {
-            let opened = batch.iter().filter_map(|(room, session, data)| {
+        let (total, mut done) = (rooms.values().map(|keys| keys.sessions.len()).sum(), 0);
+        let stored = rooms.into_iter().flat_map(|(room, keys)| {
+            keys.sessions.into_iter().map(move |(session, data)| (room.clone(), session, data))
+        });
+        // The next batch is opened on another core while this one is stored.
+        let open = |batch: Vec<_>| {
+            let key = key.clone();
+            let open = move |(room, session, data): (_, _, Raw<KeyBackupData>)| {
                 let opened = key.decrypt_session_data(data.deserialize().ok()?.session_data).ok()?;
-                Some(ExportedRoomKey::from_backed_up_room_key((*room).clone(), (*session).clone(), opened))
-            });
-            self.machine.store().import_room_keys(opened.collect(), Some(&backup.version), |_, _| {}).await?;
-            done += batch.len();
-            progress(done, stored.len());
+                Some(ExportedRoomKey::from_backed_up_room_key(room, session, opened))
+            };
+            spawn_blocking(|| (batch.len(), batch.into_iter().filter_map(open).collect()))
+        };
+        let mut batches = stream::iter(stored).chunks(KEYS_PER_IMPORT).map(open).buffered(2);
+        while let Some((size, opened)) = batches.try_next().await? {
+            self.machine.store().import_room_keys(opened, Some(&backup.version), |_, _| {}).await?;
+            done += size;
+            progress(done, total);
         }
         Ok(())
     }

@@ -67,7 +67,11 @@ impl Ghost {
             self.homeserver.send_to_device(&share).await?;
             self.machine.mark_request_as_sent(&share.txn_id, &to_device::Response::new()).await?;
         }
-        match self.machine.encrypt_room_event_raw(room, &event.event_type, &event.content).await {
+        // The machine stores the session after each use, but a stored one is never resumed.
+        self.store.hold_back().await;
+        let sealed = self.machine.encrypt_room_event_raw(room, &event.event_type, &event.content).await;
+        self.store.commit_if_shared().await?;
+        match sealed {
             Ok(sealed) => Ok(SealResponse {
                 content: sealed.content.json().get().into(),
                 device_id: self.machine.device_id().into(),

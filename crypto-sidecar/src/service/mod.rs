@@ -179,8 +179,10 @@ impl Service {
         if let Some(settings_version) = request.settings_version
             && openings.iter().flatten().any(|plaintext| plaintext.is_authorised)
         {
+            let (service, headers) = (self.clone(), headers.clone());
+            let audience = Audience { room, triggered_at: synced_since, settings_version };
             // A failure here is met again by the seal.
-            tokio::spawn(ghost.expect_seal(Audience { room, triggered_at: synced_since, settings_version }));
+            tokio::spawn(async move { service.on("prepare", &headers, ghost.expect_seal(audience)).await });
         }
         let openings = openings.into_iter().map(|opening| {
             let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);

@@ -88,6 +88,13 @@ impl GhostStore {
         state.records.commit().await
     }
 
+    /// For writes that nothing relies on. They go with the next commit, unless one now could show a takeover.
+    pub async fn commit_if_shared(&self) -> Result<()> {
+        let mut state = self.state().await;
+        state.is_holding_back = false;
+        if state.records.is_shared() { state.records.commit().await } else { Ok(()) }
+    }
+
     /// The conformance suite asks for this.
     #[cfg(test)]
     pub fn get_static_account(&self) -> Option<StaticAccountData> {

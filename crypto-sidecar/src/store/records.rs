@@ -148,13 +148,15 @@ impl Records {
         .await
     }
 
-    /// Stores every waiting write, or none. On SQLite, outbound sessions wait for some other write.
+    /// Whether another sidecar could have taken the ghost over.
+    pub fn is_shared(&self) -> bool {
+        self.vault.database.is_shared()
+    }
+
+    /// Stores every waiting write, or none.
     pub async fn commit(&mut self) -> Result<()> {
-        // A stored outbound session is never resumed. So a seal writes only to learn that it has been fenced.
+        // A stored outbound session is never resumed, so a seal need not wait for the disk.
         let is_needed = self.unsaved.keys().any(|(kind, ..)| *kind != Kind::OutboundSession);
-        if !is_needed && !self.vault.database.is_shared() {
-            return self.check();
-        }
         let (mut statements, mut rows) = (Vec::new(), Vec::new());
         for ((kind, parent, name), record) in std::mem::take(&mut self.unsaved) {
             let kind: &str = kind.into();

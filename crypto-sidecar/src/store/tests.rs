@@ -7,18 +7,12 @@ use std::{
 
 use matrix_sdk_crypto::store::CryptoStore;
 use ruma::user_id;
-use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
 use tempfile::TempDir;
 
 use super::*;
 
 async fn new_database() -> Location {
-    let server = std::env::var("TEST_POSTGRES_URL")
-        .expect("TEST_POSTGRES_URL is not set; tests/run starts a server and sets it");
-    let name = format!("keys_{}", rand::random::<u64>());
-    let mut admin = PgConnection::connect(&format!("{server}/postgres")).await.unwrap();
-    admin.execute(AssertSqlSafe(format!("CREATE DATABASE {name}"))).await.unwrap();
-    Location::Postgres(format!("{server}/{name}").into())
+    Location::Postgres(sql::scratch_database().await.into())
 }
 
 /// Opens the store of that name as a new process would, after the death of the one before.

@@ -30,8 +30,7 @@ mod model;
 use std::{sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
-use sotto_common::namespace::Namespace;
-use sqlx::{AssertSqlSafe, Connection, Executor, PgConnection};
+use sotto_common::{namespace::Namespace, sql::scratch_database};
 use tempfile::TempDir;
 use tokio::sync::watch;
 
@@ -98,13 +97,7 @@ impl Fixture {
     }
 
     async fn postgres() -> Self {
-        let server = std::env::var("TEST_POSTGRES_URL")
-            .expect("TEST_POSTGRES_URL is not set; tests/run starts a server and sets it");
-        let name = format!("ledger_{}", rand::random::<u64>());
-
-        let mut admin = PgConnection::connect(&format!("{server}/postgres")).await.unwrap();
-        admin.execute(AssertSqlSafe(format!("CREATE DATABASE {name}"))).await.unwrap();
-        Self::at(Location::Postgres(format!("{server}/{name}").into()), None).await
+        Self::at(Location::Postgres(scratch_database().await.into()), None).await
     }
 
     async fn at(location: Location, folder: Option<TempDir>) -> Self {

@@ -8,6 +8,7 @@ use matrix_sdk::ruma::serde::Raw;
 use serde_json::Value;
 use sqlx::{Connection, PgConnection};
 use tokio::{
+    net::UnixStream,
     sync::Mutex,
     time::{Instant, sleep},
 };
@@ -155,6 +156,7 @@ pub async fn latency(database: Database) {
         let (mention, began) = (site.mention(0, "say 0").await, Instant::now());
         site.sotto.sidecar.start();
         site.sotto.appservice.start();
+        site.until(async || UnixStream::connect(site.sotto.dir.join("run/crypto.sock")).await.is_ok()).await;
         site.until(async || sotto_tests::answers(&format!("{}/healthz", site.sotto.url)).await).await;
         starts.push(millis(began));
         site.answer(mention).await;
@@ -165,5 +167,5 @@ pub async fn latency(database: Database) {
     let [ordinary, late, restart, start] =
         [ordinary, late, restarts, starts].map(|mut times| percentile(&mut times, 50));
     println!("an ordinary answer: {ordinary:.1} ms; a late key to the call: {late:.1} ms");
-    println!("a restart to the first answer: {restart:.1} ms, of which {start:.1} ms until it listens");
+    println!("a restart to the first answer: {restart:.1} ms, of which {start:.1} ms until both listen");
 }

@@ -22,6 +22,9 @@ struct Options {
     /// Where Sotto keeps its ledger and keys, on the stand-in
     #[arg(long, value_delimiter = ',', default_value = "sqlite,postgres")]
     database: Vec<Database>,
+    /// Of `wide`, only the rows whose names contain this
+    #[arg(long, default_value = "")]
+    only: String,
     /// Be one of the peers that `compare` starts
     #[arg(long, hide = true)]
     peer: Option<String>,
@@ -53,7 +56,7 @@ enum Database {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    let Options { parts, database, peer } = Options::parse();
+    let Options { parts, database, only, peer } = Options::parse();
     if let Some(peer) = peer {
         return peers::serve(serde_json::from_str(&peer).unwrap()).await;
     }
@@ -70,7 +73,7 @@ async fn main() {
                 Part::Latency => hot_path::latency(database).await,
                 Part::Scale => scale::ghosts_and_rooms(database).await,
                 Part::Soak => scale::soak(database).await,
-                Part::Wide | Part::Compare => wide::run(database).await,
+                Part::Wide | Part::Compare => wide::run(database, &only).await,
             }
         }
     }

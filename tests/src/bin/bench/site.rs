@@ -4,7 +4,8 @@ use std::{fs, sync::Arc, time::Duration};
 
 use axum::{Router, serve::ListenerExt};
 use serde_json::{Value, json};
-use sotto_tests::{answers, http, installation::Installation, person::mention, world::new_database};
+use sotto_common::sql::scratch_database;
+use sotto_tests::{answers, http, installation::Installation, person::mention};
 use tokio::{
     net::TcpListener,
     time::{Instant, sleep, timeout},
@@ -55,7 +56,7 @@ impl Site {
             Database::Postgres => Installation::init(
                 folder.path(),
                 &url,
-                &["--database-url", &new_database().await, "--key-store-url", &new_database().await],
+                &["--database-url", &scratch_database().await, "--key-store-url", &scratch_database().await],
             ),
         };
         let agent_at =

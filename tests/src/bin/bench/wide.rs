@@ -17,10 +17,13 @@ use crate::{
 
 const ROOMS: usize = 100;
 
-pub async fn run(database: Database) {
+pub async fn run(database: Database, only: &str) {
     let row = async |name: &str,
                      large: usize,
                      work: fn(&mut Site, usize) -> futures_util::future::LocalBoxFuture<'_, f64>| {
+        if !name.contains(only) {
+            return;
+        }
         let mut figures = Vec::new();
         let mut site = Site::new(database, 2, ROOMS, &[]).await;
         for size in [large / 10, large] {
@@ -38,7 +41,7 @@ pub async fn run(database: Database) {
     row("a backlog, by events", 50_000, |site, size| Box::pin(backlog(site, size))).await;
     row("catch-up, by events", 50_000, |site, size| Box::pin(catch_up(site, size))).await;
     row("recovery, by keys", 100_000, |site, size| Box::pin(recovery(site, size))).await;
-    for events in [100_000, 1_000_000] {
+    for events in [100_000, 1_000_000].into_iter().filter(|_| "commands".contains(only)) {
         commands(Site::new(database, 2, ROOMS, &[]).await, events).await;
     }
 }

@@ -1,0 +1,64 @@
+//! What Sotto asks of the homeserver, and what it spares it.
+
+use sotto_tests::{installation::DELEGATION, pause, person::mention, process::free_port, world::World};
+
+use crate::{ENVELOPES, scrape};
+
+#[tokio::test]
+async fn small_talk_costs_no_request_and_an_answer_three_with_one_opening() {
+    let metrics = format!("127.0.0.1:{}", free_port());
+    let w = World::with(&[("crypto_metrics_listen", &metrics)]).await;
+    let (owner, room) = w.room().await;
+    w.answered(&owner, &room, "warm").await;
+    // For the backup of the new keys.
+    pause(4).await;
+    let openings = async || {
+        let metrics = scrape(&format!("http://{metrics}/metrics")).await;
+        let mut lines = metrics.lines();
+        let count = lines.find_map(|line| line.strip_prefix(r#"sotto_crypto_calls_total{call="open",code="Ok"} "#));
+        count.unwrap().parse::<u32>().unwrap()
+    };
+    w.homeserver.forget();
+    w.sotto.row_reaches(ENVELOPES, &owner.say(&room, "only chatting").await, "state = 'derived'").await;
+    assert_eq!(w.homeserver.seen("user_id").len(), 0);
+
+    let before = openings().await;
+    w.answered(&owner, &room, "again").await;
+    // A slow machine may add typing and a placeholder.
+    assert_eq!(["/sync", "/members", "/keys/", "/state/"].map(|path| w.homeserver.seen(path).len()), [1, 1, 0, 0]);
+    assert_eq!(openings().await, before + 1);
+}
+
+#[tokio::test]
+async fn mentions_that_get_no_answer_share_one_read_of_the_members() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    w.answered(&owner, &room, "warm").await;
+    w.homeserver.forget();
+    for _ in 0..4 {
+        let mut notice = mention(&w.ghost, "/say-never");
+        notice["msgtype"] = "m.notice".into();
+        w.sotto.row_reaches(ENVELOPES, &owner.post(&room, notice).await, "state = 'derived'").await;
+    }
+    assert_eq!(w.homeserver.seen("/members").len(), 1);
+}
+
+#[tokio::test]
+async fn nothing_is_fetched_again_until_the_sidecar_is_back() {
+    let mut w = World::start().await;
+    let (owner, room) = w.room().await;
+    w.sotto.sidecar.kill();
+    let asked = owner.mention(&room, &w.ghost, "/say-kept").await;
+    w.sotto.row_reaches(ENVELOPES, &asked, "state = 'awaiting_key'").await;
+    w.sotto.appservice.kill();
+    w.sotto.appservice.start();
+    pause(1).await;
+    w.homeserver.forget();
+    for _ in 0..3 {
+        w.sotto.row_reaches(ENVELOPES, &owner.say(&room, "more").await, "state = 'awaiting_key'").await;
+        pause(1).await;
+    }
+    assert_eq!(w.homeserver.seen("/event/").len(), 0);
+    w.sotto.sidecar.start();
+    assert_eq!(w.sotto.audited(DELEGATION, &asked).await["outcome"], "ok");
+}

@@ -35,6 +35,15 @@ pub struct Bucket {
 impl Commit<'_> {
     /// Which bound leaves no slot for one more envelope or job in `room`.
     pub async fn full(&mut self, room: &RoomId) -> Result<Option<Full>> {
+        Ok(match self.free_slots(room).await? {
+            (0, _) => Some(Full::Room),
+            (_, 0) => Some(Full::Global),
+            _ => None,
+        })
+    }
+
+    /// Under the room's bound, and under the global one.
+    pub async fn free_slots(&mut self, room: &RoomId) -> Result<(usize, usize)> {
         let (in_room, global) = match (self.usage.rooms.get(room), self.usage.global) {
             (Some(in_room), Some(global)) => (*in_room, global),
             _ => {
@@ -42,7 +51,7 @@ impl Commit<'_> {
                     "SELECT (SELECT COUNT(*) FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = $1)
                           + (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND room_id = $1),
                             used_slots FROM bridge_ledger",
-room,
+                    room,
                 ))
                 .await?
             }
@@ -50,9 +59,8 @@ room,
         self.usage.rooms.insert(room.clone(), in_room);
         self.usage.global = Some(global);
         let limits = &self.rules.limits;
-        let global = global + self.usage.change;
-        let room_is_full = (in_room >= limits.room_capacity.into()).then_some(Full::Room);
-        Ok(room_is_full.or((global >= limits.global_capacity.into()).then_some(Full::Global)))
+        let free = |capacity, used| usize::try_from(i64::from(capacity) - used).unwrap_or_default();
+        Ok((free(limits.room_capacity, in_room), free(limits.global_capacity, global + self.usage.change)))
     }
 
     pub async fn used_today(&mut self, room: &RoomId, ghost: &UserId) -> Result<i64> {

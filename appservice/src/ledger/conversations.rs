@@ -34,7 +34,7 @@ impl Commit<'_> {
             mention.origin_server_ts.min(mention.received_at),
             self.now,
             &mention.sender_mxid,
-mention.received_at,
+            mention.received_at,
         );
         self.run(keep).await.map(drop)
     }

@@ -53,11 +53,16 @@ impl Ledger {
         now: Timestamp,
     ) -> Result<CatchUp> {
         let mut commit = self.begin(now).await?;
-        for event in events.iter().filter(|event| matches!(event.body, Body::Message(_) | Body::Encrypted(_))) {
-            if commit.full(room).await?.is_some() && commit.fingerprint_of(&event.id).await?.is_none() {
-                return commit.finish().await.map(|()| CatchUp::Paused);
+        for mut run in runs(events).filter(|run| matches!(run[0].body, Body::Message(_) | Body::Encrypted(_))) {
+            while let [next, ..] = run {
+                let (in_room, global) = commit.free_slots(room).await?;
+                if in_room.min(global) == 0 && commit.fingerprint_of(&next.id).await?.is_none() {
+                    return commit.finish().await.map(|()| CatchUp::Paused);
+                }
+                let (fitting, rest) = run.split_at(in_room.min(global).clamp(1, run.len()));
+                commit.take_in(fitting, None).await?;
+                run = rest;
             }
-            commit.take_in(std::slice::from_ref(event), None).await?;
         }
         if let Some(cursor) = cursor {
             commit.run(sql!("UPDATE bridge_rooms SET catch_up_cursor = $2 WHERE room_id = $1", room, cursor)).await?;
@@ -66,11 +71,14 @@ impl Ledger {
     }
 }
 
+/// Each is one event, or encrypted ones in a row. Those are most of any transaction, and share their statements.
+fn runs(events: &[Event]) -> impl Iterator<Item = &[Event]> {
+    events.chunk_by(|one, next| matches!((&one.body, &next.body), (Body::Encrypted(_), Body::Encrypted(_))))
+}
+
 impl Commit<'_> {
-    /// A run of encrypted events, which is most of any transaction, takes two statements and not two each.
     async fn take_in(&mut self, events: &[Event], transaction: Option<&String>) -> Result<()> {
-        let is_encrypted = |event: &Event| matches!(event.body, Body::Encrypted(_));
-        for run in events.chunk_by(|one, next| is_encrypted(one) && is_encrypted(next)) {
+        for run in runs(events) {
             let mut arrivals = self.entomb(run).await?;
             let (mut envelopes, mut refused) = (Vec::new(), Vec::new());
             for event in run.iter().filter(|event| !matches!(event.body, Body::Other)) {

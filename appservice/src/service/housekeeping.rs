@@ -13,7 +13,7 @@ use crate::{
 
 /// Lets a burst of commits share one chore, and keeps it off the path of an answer. It is well inside the two
 /// seconds after which no file may hold cleared content.
-const GATHER: Duration = Duration::from_millis(900);
+const GATHER: Duration = Duration::from_millis(1_200);
 const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_PURGE_INTERVAL: Duration = Duration::from_mins(10);
 

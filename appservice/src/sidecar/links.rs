@@ -11,25 +11,24 @@ use std::{
     time::Duration,
 };
 
-use futures_util::TryFutureExt;
-use hyper_util::rt::TokioIo;
 use lru::LruCache;
 use sotto_common::{
     link,
     settings::{Form, Setting},
     trace,
 };
-use sotto_proto::{MAX_MESSAGE_BYTES, OpenRequest, OpenResponse, crypto_client::CryptoClient};
-use tokio::{net::UnixStream, time::Instant};
+use sotto_proto::{
+    MAX_MESSAGE_BYTES, OpenRequest, OpenResponse, SealRequest, SealResponse, crypto_client::CryptoClient,
+};
+use tokio::time::Instant;
 use tonic::{
     Code, Request, Response, Status,
     metadata::MetadataMap,
     transport::{Channel, Endpoint},
 };
-use tower::service_fn;
 use url::Url;
 
-use super::{Result, corked::Corked, streams::Streams};
+use super::{Result, streams::Streams};
 use crate::model::digest;
 
 /// Above the sidecar's own wait for the homeserver.
@@ -38,7 +37,7 @@ pub const CALL_TIMEOUT: Duration = Duration::from_secs(90);
 const OWNER_REMEMBERED: Duration = Duration::from_mins(1);
 const MAX_REMEMBERED_OWNERS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
-pub type Client = CryptoClient<Channel>;
+pub(super) type Client = CryptoClient<Channel>;
 pub type Reply<T> = std::result::Result<Response<T>, Status>;
 
 #[derive(Clone)]
@@ -62,38 +61,37 @@ impl Setting for Address {
 pub struct Link {
     pub address: String,
     client: Client,
-    streams: Streams,
+    opens: Streams<OpenRequest, OpenResponse>,
+    seals: Streams<SealRequest, SealResponse>,
     is_up: AtomicBool,
 }
 
 impl Link {
     /// Connects on first use, and again after any break.
     fn new(address: &Address, folder: &Path) -> anyhow::Result<Self> {
-        let (address, channel) = match address {
+        let (address, endpoint) = match address {
             Address::Socket(path) => {
-                let path = folder.join(path);
-                let address = format!("unix:{}", path.display());
-                let connect = service_fn(move |_| {
-                    UnixStream::connect(path.clone()).map_ok(|socket| TokioIo::new(Corked::new(socket)))
-                });
-                let endpoint = Endpoint::from_shared(address.clone())?.timeout(CALL_TIMEOUT);
-                (address, endpoint.connect_with_connector_lazy(connect))
+                let address = format!("unix:{}", folder.join(path).display());
+                (address.clone(), Endpoint::from_shared(address)?)
             }
             Address::Tls(url) => {
                 let address = url.origin().ascii_serialization();
                 let endpoint = Endpoint::from_shared(address.clone())?.tls_config(link::client(folder)?)?;
                 let endpoint = endpoint.connect_timeout(link::PATIENCE).keep_alive_timeout(link::PATIENCE);
-                (address, endpoint.http2_keep_alive_interval(link::PING_INTERVAL).timeout(CALL_TIMEOUT).connect_lazy())
+                (address, endpoint.http2_keep_alive_interval(link::PING_INTERVAL))
             }
         };
-        let client = Client::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        Ok(Self { address, client, streams: Streams::default(), is_up: true.into() })
+        let client =
+            Client::new(endpoint.timeout(CALL_TIMEOUT).connect_lazy()).max_decoding_message_size(MAX_MESSAGE_BYTES);
+        let (opens, seals) = Default::default();
+        Ok(Self { address, client, opens, seals, is_up: true.into() })
     }
 
     /// Calls pass over a link that is down, while another is up.
     pub fn set_up(&self, is_up: bool) {
         self.is_up.store(is_up, Ordering::Relaxed);
-        self.streams.clear();
+        self.opens.clear();
+        self.seals.clear();
     }
 
     pub(super) fn client(&self) -> Client {
@@ -101,7 +99,11 @@ impl Link {
     }
 
     pub(super) async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenResponse> {
-        self.streams.open(&self.client, request).await
+        self.opens.ask(request, |stream| async { self.client().open(stream).await }).await
+    }
+
+    pub(super) async fn seal(&self, request: Request<SealRequest>) -> Reply<SealResponse> {
+        self.seals.ask(request, |stream| async { self.client().seal(stream).await }).await
     }
 
     pub(super) fn is_up(&self) -> bool {

@@ -1,6 +1,5 @@
 //! The gRPC link to the crypto sidecar.
 
-mod corked;
 mod links;
 mod streams;
 
@@ -213,7 +212,7 @@ impl Sidecar {
     pub async fn seal(&self, audience: Audience<'_>, message: &Private<Value>) -> Result<(Value, String)> {
         let (ghost, event_type, content) = (audience.ghost, "m.room.message".into(), message.0.to_string());
         let request = proto::SealRequest { audience: Some(audience.into()), event_type, content };
-        let sealed = self.0.call(ghost, request, |to, request| async move { to.client().seal(request).await }).await?;
+        let sealed = self.0.call(ghost, request, Link::seal).await?;
         let content = serde_json::from_str(&sealed.content).map_err(|_| Error::malformed())?;
         Ok((Value::Object(content), sealed.device_id))
     }

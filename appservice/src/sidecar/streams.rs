@@ -1,24 +1,28 @@
-//! One sidecar's `Open` streams. Each serves one request at a time, and is then kept for the next.
+//! One sidecar's streams of one kind. Each serves one request at a time, and is then kept for the next.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use futures_util::stream::poll_fn;
-use sotto_proto::{OpenRequest, OpenResponse};
 use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-use super::links::{CALL_TIMEOUT, Client, Reply};
+use super::links::{CALL_TIMEOUT, Reply};
 
-/// Each holds buffers as large as its largest batch.
+/// Each holds buffers as large as its largest message.
 const MAX_IDLE: usize = 4;
 
-type Stream = (mpsc::Sender<OpenRequest>, Streaming<OpenResponse>);
+type Idle<Q, A> = Vec<(mpsc::Sender<Q>, Streaming<A>)>;
 
 #[derive(Default)]
-pub struct Streams(Mutex<Vec<Stream>>);
+pub struct Streams<Q, A>(Mutex<Idle<Q, A>>);
 
-impl Streams {
-    pub async fn open(&self, client: &Client, request: Request<OpenRequest>) -> Reply<OpenResponse> {
+impl<Q, A> Streams<Q, A> {
+    /// `start` makes a new stream, if none is idle.
+    pub async fn ask<F: Future<Output = Reply<Streaming<A>>>>(
+        &self,
+        request: Request<Q>,
+        start: impl FnOnce(Request<ReceiverStream<Q>>) -> F,
+    ) -> Reply<A> {
         let (metadata, extensions, request) = request.into_parts();
         // A span is named in a stream's headers, so a traced request needs one of its own.
         let is_shared = metadata.is_empty();
@@ -30,10 +34,11 @@ impl Streams {
                 (requests, responses)
             }
             None => {
-                let (requests, mut queue) = mpsc::channel(1);
+                let (requests, queue) = mpsc::channel(1);
                 let _ = requests.try_send(request);
-                let stream = Request::from_parts(metadata, extensions, poll_fn(move |task| queue.poll_recv(task)));
-                (requests, client.clone().open(stream).await?.into_inner())
+                // Boxed, because it is rare and large.
+                let started = Box::pin(start(Request::from_parts(metadata, extensions, queue.into()))).await?;
+                (requests, started.into_inner())
             }
         };
         let response = timeout(CALL_TIMEOUT, responses.message()).await.unwrap_or(Ok(None))?;
@@ -50,7 +55,7 @@ impl Streams {
         self.idle().clear();
     }
 
-    fn idle(&self) -> MutexGuard<'_, Vec<Stream>> {
+    fn idle(&self) -> MutexGuard<'_, Idle<Q, A>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

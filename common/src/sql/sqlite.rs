@@ -24,7 +24,7 @@ const PREPARED_STATEMENTS: usize = 256;
 /// Low enough that SQLite seldom has to checkpoint inside a commit, with its caller waiting.
 const ROWS_PER_CHECKPOINT: u64 = 200;
 /// About what a second of steady answers writes.
-const BLANK_LOG_BYTES: u64 = 768 << 10;
+const BLANK_LOG_BYTES: u64 = 1 << 20;
 
 pub fn connect(path: &Path) -> Result<Connection> {
     let connection =

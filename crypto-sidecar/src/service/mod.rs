@@ -95,11 +95,13 @@ struct Service {
 }
 
 type Reply<T> = Result<Response<T>, Status>;
+type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 #[tonic::async_trait]
 impl Crypto for Service {
-    type OpenStream = BoxStream<'static, Result<proto::OpenResponse, Status>>;
-    type WatchKeysStream = BoxStream<'static, Result<proto::KeyLanded, Status>>;
+    type OpenStream = Replies<proto::OpenResponse>;
+    type SealStream = Replies<proto::SealResponse>;
+    type WatchKeysStream = Replies<proto::KeyLanded>;
 
     async fn provision(&self, request: Request<proto::ProvisionRequest>) -> Reply<proto::ProvisionResponse> {
         let device = self
@@ -109,13 +111,7 @@ impl Crypto for Service {
     }
 
     async fn open(&self, requests: Request<Streaming<proto::OpenRequest>>) -> Reply<Self::OpenStream> {
-        let (metadata, _, requests) = requests.into_parts();
-        let caller = Arc::new((self.clone(), metadata.into_headers()));
-        let responses = requests.and_then(move |request| {
-            let caller = caller.clone();
-            async move { caller.0.open_events(&caller.1, request).await }
-        });
-        Ok(Response::new(responses.boxed()))
+        Ok(self.answer_each(requests, Self::open_events))
     }
 
     async fn watch_keys(&self, _: Request<proto::WatchKeysRequest>) -> Reply<Self::WatchKeysStream> {
@@ -131,20 +127,8 @@ impl Crypto for Service {
         Ok(Response::new(proto::PrepareRoomResponse {}))
     }
 
-    async fn seal(&self, request: Request<proto::SealRequest>) -> Reply<proto::SealResponse> {
-        let (metadata, _, proto::SealRequest { audience, event_type, content }) = request.into_parts();
-        let (ghost, audience) = self.audience(audience.unwrap_or_default())?;
-        let content = serde_json::from_str::<serde_json::Map<_, _>>(&content)
-            .and_then(|object| Raw::new(&object))
-            .map_err(|_| Status::invalid_argument("the content is not a JSON object"))?;
-        Ok(Response::new(
-            self.on(
-                "seal",
-                metadata.as_ref(),
-                ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() }),
-            )
-            .await?,
-        ))
+    async fn seal(&self, requests: Request<Streaming<proto::SealRequest>>) -> Reply<Self::SealStream> {
+        Ok(self.answer_each(requests, Self::seal_event))
     }
 
     async fn seal_attachment(&self, request: Request<proto::Attachment>) -> Reply<proto::SealedAttachment> {
@@ -161,9 +145,19 @@ impl Crypto for Service {
 }
 
 impl Service {
-    async fn open_events(
+    fn answer_each<Q: 'static, A, F: Future<Output = Result<A, Status>> + Send + 'static>(
         &self,
-        headers: &HeaderMap,
+        requests: Request<Streaming<Q>>,
+        answer: fn(Self, Arc<HeaderMap>, Q) -> F,
+    ) -> Response<Replies<A>> {
+        let (metadata, _, requests) = requests.into_parts();
+        let (service, headers) = (self.clone(), Arc::new(metadata.into_headers()));
+        Response::new(requests.and_then(move |request| answer(service.clone(), headers.clone(), request)).boxed())
+    }
+
+    async fn open_events(
+        self,
+        headers: Arc<HeaderMap>,
         request: proto::OpenRequest,
     ) -> Result<proto::OpenResponse, Status> {
         if request.events.len() > MAX_EVENTS_PER_OPEN {
@@ -175,20 +169,33 @@ impl Service {
         let watch_for = Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH);
         let events = OpenEvents { room: room.clone(), events: request.events, synced_since, purpose, watch_for };
         let ghost = self.registry.ghost(&request.ghost)?;
-        let openings = self.on("open", headers, ghost.open(events)).await?;
+        let openings = self.on("open", &headers, ghost.open(events)).await?;
         if let Some(settings_version) = request.settings_version
             && openings.iter().flatten().any(|plaintext| plaintext.is_authorised)
         {
-            let (service, headers) = (self.clone(), headers.clone());
             let audience = Audience { room, triggered_at: synced_since, settings_version };
             // A failure here is met again by the seal.
-            tokio::spawn(async move { service.on("prepare", &headers, ghost.expect_seal(audience)).await });
+            tokio::spawn(async move { self.on("prepare", &headers, ghost.expect_seal(audience)).await });
         }
         let openings = openings.into_iter().map(|opening| {
             let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
             proto::Opening { result: Some(result) }
         });
         Ok(proto::OpenResponse { openings: openings.collect() })
+    }
+
+    async fn seal_event(
+        self,
+        headers: Arc<HeaderMap>,
+        request: proto::SealRequest,
+    ) -> Result<proto::SealResponse, Status> {
+        let proto::SealRequest { audience, event_type, content } = request;
+        let (ghost, audience) = self.audience(audience.unwrap_or_default())?;
+        let content = serde_json::from_str::<serde_json::Map<_, _>>(&content)
+            .and_then(|object| Raw::new(&object))
+            .map_err(|_| Status::invalid_argument("the content is not a JSON object"))?;
+        self.on("seal", &headers, ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() }))
+            .await
     }
 
     async fn on<T>(

@@ -56,9 +56,9 @@ impl Registry {
     /// A sidecar that is cut off from its key store steps aside at once. The ghost's task is not interrupted.
     pub async fn while_present<T>(&self, call: impl Future<Output = Result<T, Status>>) -> Result<T, Status> {
         tokio::select! {
-        biased;
-        () = self.absence() => Err(Status::aborted("it is cut off from its key store")),
-        result = call => result,
+            biased;
+            () = self.absence() => Err(Status::aborted("it is cut off from its key store")),
+            result = call => result,
         }
     }
 

@@ -78,6 +78,14 @@ on_both_databases! {
         assert_eq!(f.envelopes().await, ["$1 opened", "$2 awaiting_key"]);
     }
 
+    async fn catch_up_takes_as_much_of_a_page_as_fits_and_denies_none(f) {
+        (f.limits().room_capacity, f.limits().global_capacity) = (4, 3);
+        let page = parsed(&["$1", "$2", "$3", "$4", "$5"].map(|id| f.encrypted(id, ASKER)));
+        f.push(&[f.encrypted("$2", ASKER)]).await;
+        assert_eq!(f.ledger.record_page(&room(), &page, Some("end"), f.now).await.unwrap(), CatchUp::Paused);
+        assert_eq!(f.envelopes().await, ["$2 awaiting_key", "$1 awaiting_key", "$3 awaiting_key"]);
+    }
+
     async fn nothing_stale_runs(f) {
         let ancient = [f.clear("$ancient", ASKER, &[A]), f.encrypted("$ancient-sealed", ASKER)];
         f.wait(Duration::from_hours(47));

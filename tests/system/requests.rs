@@ -1,6 +1,8 @@
 //! What Sotto asks of the homeserver, and what it spares it.
 
-use sotto_tests::{installation::DELEGATION, pause, person::mention, process::free_port, world::World};
+use sotto_tests::{
+    eventually, installation::DELEGATION, pause, person::mention, process::free_port, proxy::Fault, world::World,
+};
 
 use crate::{ENVELOPES, scrape};
 
@@ -30,17 +32,29 @@ async fn small_talk_costs_no_request_and_an_answer_three_with_one_opening() {
 }
 
 #[tokio::test]
-async fn mentions_that_get_no_answer_share_one_read_of_the_members() {
+async fn mentions_that_get_no_answer_soon_cost_no_more_reads_of_the_members() {
     let w = World::start().await;
     let (owner, room) = w.room().await;
     w.answered(&owner, &room, "warm").await;
     w.homeserver.forget();
-    for _ in 0..4 {
+    for _ in 0..7 {
         let mut notice = mention(&w.ghost, "/say-never");
         notice["msgtype"] = "m.notice".into();
         w.sotto.row_reaches(ENVELOPES, &owner.post(&room, notice).await, "state = 'derived'").await;
     }
-    assert_eq!(w.homeserver.seen("/members").len(), 1);
+    assert_eq!(w.homeserver.seen("/members").len(), 4);
+}
+
+#[tokio::test]
+async fn steady_pushes_do_not_hide_a_homeserver_that_cannot_be_reached() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    let _outage = w.homeserver.inject("/_matrix/", Fault::outage());
+    let is_seen = async || {
+        owner.say(&room, "still pushing").await;
+        scrape(&w.sotto.metrics_url).await.contains(r#"sotto_neighbour_up{neighbour="homeserver"} 0"#)
+    };
+    eventually("the outage to be seen", is_seen).await;
 }
 
 #[tokio::test]

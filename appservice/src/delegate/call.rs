@@ -94,7 +94,7 @@ impl Worker {
                 return Err(Stop::End(JobEnd::NotDirect));
             }
         }
-        // Opening the event began them, unless it has waited since.
+        // Opening the event has asked for them, unless it has waited since.
         if let (Some(sidecar), Some(settings_version)) = (sidecar, &sealed_under)
             && clock::now().since(self.job.work.turn_began_at) > JUST_OPENED
         {

@@ -6,6 +6,7 @@ use sotto_common::{
     fail_point,
     trace::{self, Parent},
 };
+use tokio::time::Instant;
 
 use super::Woken;
 use crate::{
@@ -20,6 +21,9 @@ use crate::{
     },
     sidecar::{Look, MAX_EVENTS_PER_OPEN, Plaintext, Purpose, Sidecar, Unopened},
 };
+
+/// While earlier events are dealt with, a sender may lose a device.
+const VERDICT_LASTS: Duration = Duration::from_secs(1);
 
 pub struct Lane {
     context: Arc<Context>,
@@ -39,11 +43,14 @@ struct Found {
     body: Body,
     message_index: u32,
     opener: UserId,
-    /// For the opener.
-    is_authorised: bool,
+    authorised_at: Option<Instant>,
 }
 
 impl Found {
+    fn authorises(&self, ghost: &UserId) -> bool {
+        self.opener == *ghost && self.authorised_at.is_some_and(|at| at.elapsed() < VERDICT_LASTS)
+    }
+
     fn is_cancel(&self) -> bool {
         match &self.body {
             Body::Message(message) => Command::of(message) == Some(Command::Cancel),
@@ -222,9 +229,9 @@ impl Lane {
         look: Look<'_>,
     ) -> Result<(Option<Opened>, Next), Setback> {
         let (mut admitted, mut opened, mut next) = (Vec::new(), None, Next::End(EnvelopeEnd::Opened));
-        let mut peeked = Some(peeked).filter(|peeked| peeked.is_authorised);
+        let mut peeked = Some(peeked);
         for ghost in targets {
-            let opening = match peeked.take_if(|peeked| peeked.opener == ghost) {
+            let opening = match peeked.take_if(|peeked| peeked.authorises(&ghost)) {
                 Some(peeked) => Some(Ok(peeked)),
                 None => self.open(&ghost, &[ciphertext], Look { purpose: Purpose::Authorise, ..look }).await?.pop(),
             };
@@ -253,7 +260,7 @@ impl Lane {
             body: Body::read(&plaintext.event_type, &plaintext.content.0),
             message_index: plaintext.message_index,
             opener: ghost.clone(),
-            is_authorised: plaintext.is_authorised,
+            authorised_at: plaintext.is_authorised.then(Instant::now),
         };
         match sidecar.open(ghost, &self.room, events, look).await {
             Err(error) if error.ghost_is_stopped() => Ok(events.iter().map(|_| Err(Next::AwaitRepair)).collect()),

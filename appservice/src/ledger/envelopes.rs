@@ -56,7 +56,7 @@ impl Ledger {
                 ))
                 .await?;
         }
-        commit.finish_tentatively().await
+        commit.finish_lazily().await
     }
 
     /// Commits the attempts, in order. One whose envelope has ended meanwhile changes nothing.

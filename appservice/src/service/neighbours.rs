@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt, stream};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
     clock,
@@ -13,6 +13,7 @@ use crate::{
 
 /// A restart that fits between two probes is left to the slow sweep, and to the check before each join.
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
+const PROBE_INTERVAL_WHILE_PUSHED: Duration = Duration::from_secs(5);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 const RECHECK_GHOSTS: Duration = Duration::from_secs(30);
 const CONCURRENT_PROVISIONS: usize = 4;
@@ -36,8 +37,12 @@ pub async fn watch_homeserver(context: Arc<Context>) {
             context.homeserver_is_up.send_replace(is_up);
         }
         sleep(PROBE_INTERVAL).await;
-        // A push shows as much as a probe would.
-        while is_up && let Some(wait) = pushed_within(&context, PROBE_INTERVAL) {
+        // A push shows that it has not restarted, but not that it can be reached.
+        let latest = Instant::now() + PROBE_INTERVAL_WHILE_PUSHED;
+        while is_up
+            && Instant::now() < latest
+            && let Some(wait) = pushed_within(&context, PROBE_INTERVAL)
+        {
             sleep(wait).await;
         }
     }

@@ -42,7 +42,11 @@ impl<Q, A> Streams<Q, A> {
             }
         };
         let response = timeout(CALL_TIMEOUT, responses.message()).await.unwrap_or(Ok(None))?;
-        let response = response.ok_or_else(|| Status::unavailable("it did not answer"))?;
+        let Some(response) = response else {
+            // The others would wait as long, where the next sidecar may answer.
+            self.clear();
+            return Err(Status::aborted("it did not answer"));
+        };
         let mut idle = self.idle();
         if is_shared && idle.len() < MAX_IDLE {
             idle.push((requests, responses));

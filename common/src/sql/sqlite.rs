@@ -8,7 +8,7 @@ use std::{
     sync::atomic::{AtomicU64, Ordering},
 };
 
-use rusqlite::{Connection, OpenFlags, config::DbConfig, types::ValueRef};
+use rusqlite::{Connection, OpenFlags, Transaction, TransactionBehavior, config::DbConfig, types::ValueRef};
 use tokio::task::yield_now;
 
 use super::{Error, Result, Sql, Value, value::Rows};
@@ -109,12 +109,22 @@ impl Log {
         let pragma = if and_empty { "PRAGMA wal_checkpoint(TRUNCATE)" } else { "PRAGMA wal_checkpoint(PASSIVE)" };
         let is_done = run(connection, &sql!(pragma))?.read::<(i64,)>()? == [(0,)];
         if and_empty && is_done {
-            // A sync that must also grow the file takes half as long again. To SQLite, zeros are an empty log.
-            let zeros = [0; 32 << 10];
-            let _ = (0..BLANK_LOG_BYTES).step_by(zeros.len()).try_for_each(|at| self.file.write_all_at(&zeros, at));
-            self.sync_now();
+            // It only saves time, so it may fail.
+            let _ = self.fill_with_zeros(connection);
         }
         Ok(is_done)
+    }
+
+    /// A sync that must also grow the file takes half as long again. To SQLite, zeros are an empty log.
+    fn fill_with_zeros(&self, connection: &Connection) -> anyhow::Result<()> {
+        // An operator's own connection may have written since the checkpoint.
+        let _write_lock = Transaction::new_unchecked(connection, TransactionBehavior::Immediate)?;
+        if self.file.metadata()?.len() == 0 {
+            let zeros = [0; 32 << 10];
+            (0..BLANK_LOG_BYTES).step_by(zeros.len()).try_for_each(|at| self.file.write_all_at(&zeros, at))?;
+            self.sync_now();
+        }
+        Ok(())
     }
 
     /// Returns once all that has been committed so far is on the disk.
@@ -161,10 +171,12 @@ mod tests {
             Vec::from_iter(rows.read::<(String,)>().unwrap().into_iter().map(|(text,)| text))
         };
         connection.execute_batch("DELETE FROM t WHERE text = 'secret'").unwrap();
-        assert!(Log::of(&at("live")).unwrap().checkpoint(&connection, true).unwrap());
+        let log = Log::of(&at("live")).unwrap();
+        assert!(log.checkpoint(&connection, true).unwrap());
         assert!(fs::read(at("live-wal")).unwrap() == [0; BLANK_LOG_BYTES as usize]);
         assert_eq!(after_a_crash("first"), ["old"]);
         connection.execute_batch("INSERT INTO t VALUES ('new')").unwrap();
+        log.fill_with_zeros(&connection).unwrap();
         assert_eq!(after_a_crash("second"), ["old", "new"]);
     }
 }

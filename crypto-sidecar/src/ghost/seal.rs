@@ -20,6 +20,8 @@ use crate::{
 
 /// The backstop for a settings change that the homeserver never pushed.
 const SETTINGS_LAST: Duration = Duration::from_secs(300);
+/// Mentions that get no answer must not each cost a read. Past this, the next seal makes its own.
+const MAX_READS_AHEAD: u32 = 4;
 
 pub struct Audience {
     pub room: OwnedRoomId,
@@ -39,7 +41,7 @@ pub struct Room {
     /// Who gets the key, each with the ID of their membership event.
     recipients: HashMap<OwnedUserId, String>,
     settings: Settings,
-    has_served_a_seal: bool,
+    reads_since_a_seal: u32,
 }
 
 impl Room {
@@ -60,7 +62,7 @@ impl Ghost {
         sotto_common::fail_point("seal").await;
         let room = &event.audience.room;
         let (recipients, settings) = self.prepare(&event.audience).await?;
-        self.rooms.peek_mut(room).into_iter().for_each(|room| room.has_served_a_seal = true);
+        self.rooms.peek_mut(room).into_iter().for_each(|room| room.reads_since_a_seal = 0);
         // Always, and last: the machine panics if it has to encrypt with a session that is spent.
         for share in self.machine.share_room_key(room, recipients.iter().map(AsRef::as_ref), settings).await? {
             self.chores.back_up_soon();
@@ -81,12 +83,15 @@ impl Ghost {
         }
     }
 
-    /// Unless the last read was in vain: mentions that get no answer must not each cost one.
     pub async fn expect_seal(&mut self, audience: &Audience) -> Result<(), Fault> {
-        if self.rooms.peek(&audience.room).is_none_or(|room| room.has_served_a_seal) {
+        if self.reads_since_a_seal(&audience.room) < MAX_READS_AHEAD {
             self.prepare(audience).await?;
         }
         Ok(())
+    }
+
+    fn reads_since_a_seal(&self, room: &RoomId) -> u32 {
+        self.rooms.peek(room).map_or(0, |room| room.reads_since_a_seal)
     }
 
     /// Who gets the key and under which settings, by a read that is fresh enough for `audience`.
@@ -160,7 +165,8 @@ impl Ghost {
             self.machine.mark_request_as_sent(&id, &claimed).await?;
         }
         let recipients = members.into_iter().map(|member| (member.user, member.event_id)).collect();
-        Ok(Room { read_at, recipients, settings, has_served_a_seal: false })
+        let reads_since_a_seal = self.reads_since_a_seal(&audience.room) + 1;
+        Ok(Room { read_at, recipients, settings, reads_since_a_seal })
     }
 
     /// Read field by field: a room whose settings are redacted or odd is still sealed, with the defaults.

@@ -37,7 +37,7 @@ pub async fn watch_homeserver(context: Arc<Context>) {
             context.homeserver_is_up.send_replace(is_up);
         }
         sleep(PROBE_INTERVAL).await;
-        // A push shows that it has not restarted, but not that it can be reached.
+        // While pushes come it is not restarting, though the way to it may still be down.
         let latest = Instant::now() + PROBE_INTERVAL_WHILE_PUSHED;
         while is_up
             && Instant::now() < latest

@@ -14,8 +14,9 @@ use tokio::{
 use tokio_util::sync::CancellationToken;
 
 use crate::{
-    a2a::A2a,
+    backend::Backends,
     config::Config,
+    delegate::DisplayNames,
     homeserver::{self, Homeserver},
     ledger::{self, Ledger},
     model::{
@@ -34,7 +35,8 @@ pub struct Context {
     pub ledger: Ledger,
     pub homeserver: Homeserver,
     pub sidecar: Option<Sidecar>,
-    pub a2a: A2a,
+    pub backends: Backends,
+    pub display_names: DisplayNames,
     pub metrics: Metrics,
     /// A room's pins are one list, which is read and written whole.
     pub pinning: Mutex<()>,
@@ -62,7 +64,8 @@ impl Context {
             ledger: Ledger::open(&config.ledger, rules).await?,
             homeserver: Homeserver::new(config.shared.transport()?, config.appservice_id.clone()),
             sidecar: Sidecar::new(&config.sidecars, &config.folder)?,
-            a2a: A2a::new(config.request_timeout, config.concurrency / 2)?,
+            backends: Backends::new(config.concurrency / 2, None)?,
+            display_names: DisplayNames::default(),
             metrics: Metrics::new(),
             pinning: Default::default(),
             agents,
@@ -114,6 +117,10 @@ impl Setback {
             Self::Impossible(_) => true,
             Self::Ledger(_) | Self::Waiting(_) => false,
         }
+    }
+
+    pub fn has_lost_lease(&self) -> bool {
+        matches!(self, Self::Ledger(ledger::Error::Fenced))
     }
 
     pub fn delay(&self, earlier_failures: u32) -> Duration {

@@ -3,16 +3,18 @@
 use html5gum::{Token, Tokenizer};
 
 use crate::{
-    a2a::{read_card, read_response},
+    backend::a2a::{read_card, read_response},
     cli::event_in,
     model::{
         Private, addressing,
         command::Command,
         event::{Body, Event},
         file::{File, FilePolicy},
-        job::Outcome,
+        placeholder::Placeholder,
         render,
+        transcript::Transcript,
     },
+    policy::presentation::Presentation,
 };
 
 /// A parser's name, what drives it, and an input to start from.
@@ -73,13 +75,15 @@ fn markdown(bytes: &[u8]) {
 }
 
 fn response(bytes: &[u8]) {
-    let Some(mut task) = read_response(bytes) else { return };
-    task.clone().mask_credentials(false);
-    task.mask_credentials(true);
-    task.draft("");
-    if let Outcome::Answer { bodies, files } = task.answer("", &FilePolicy::default()) {
-        assert!(bodies.len() <= 11 && files.len() <= 11);
-    }
+    let mut transcript = Transcript::default();
+    let text = String::from_utf8_lossy(bytes);
+    text.split('\0').flat_map(read_response).for_each(|update| transcript.apply(update));
+    let files = FilePolicy::default();
+    let presentation = Presentation::new(None, &files);
+    presentation.placeholder(&transcript, &Placeholder::default()).body();
+    assert!(!presentation.question(&transcript).bodies.is_empty());
+    let outcome = presentation.outcome(&transcript);
+    assert!((1..=13).contains(&outcome.bodies.len()) && outcome.files.len() <= 11);
 }
 
 fn file(bytes: &[u8]) {

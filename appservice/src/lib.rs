@@ -2,13 +2,13 @@
 //!
 //! A mention passes through four stages, which meet only in the `ledger`:
 //! `intake` records it, `derive` opens it, `delegate` asks the agent, and `reply` posts the answer.
-//! `homeserver`, `sidecar` and `a2a` are the doors to the outside, and `model` is the pure core.
+//! `homeserver`, `sidecar` and `backend` are the doors to the outside. `model` has the types and `policy` the decisions.
 #![recursion_limit = "256"]
 
 #[macro_use(sql, values)]
 extern crate sotto_common;
 
-mod a2a;
+mod backend;
 pub mod cli;
 mod clock;
 mod config;
@@ -22,6 +22,7 @@ mod homeserver;
 mod intake;
 mod ledger;
 mod model;
+mod policy;
 mod reply;
 mod service;
 mod sidecar;

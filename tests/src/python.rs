@@ -12,6 +12,7 @@ use anyhow::{Context, Result, ensure};
 use crate::process::{Process, free_port};
 
 const SOURCES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/python");
+const FRAMEWORKS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/frameworks");
 
 pub struct Python(PathBuf);
 
@@ -61,6 +62,44 @@ impl Python {
                 .unwrap()
                 .success()
         );
+    }
+
+    /// Starts the scripted model, and returns it with the address of its API.
+    pub async fn model(&self, folder: &Path) -> (Process, String) {
+        let (port, mut command) = (free_port(), self.module("scripted_model"));
+        command.arg(port.to_string());
+        let (mut model, url) =
+            (Process::new(command, &folder.join("model.log")), format!("http://127.0.0.1:{port}/v1"));
+        model.start();
+        model.serving(&format!("{url}/models")).await;
+        (model, url)
+    }
+
+    /// Starts one of the frameworks' agents, in an environment that uv makes from the head of its script. Returns it
+    /// with `address`, moved from port 9999 to its own.
+    pub async fn framework(&self, script: &str, address: &str, model_url: &str, folder: &Path) -> (Process, String) {
+        let uv = |arguments: &[&str]| {
+            let output = Command::new(self.0.with_file_name("uv"))
+                .args(arguments)
+                .arg(format!("{FRAMEWORKS}/{script}.py"))
+                .output()
+                .unwrap();
+            assert!(output.status.success(), "uv {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
+            String::from_utf8(output.stdout).unwrap()
+        };
+        uv(&["sync", "--compile-bytecode", "--script"]);
+        let (port, mut command) = (free_port(), Self(uv(&["python", "find", "--script"]).trim().into()).module(script));
+        let settings = fs::read_to_string(format!("{FRAMEWORKS}/environment")).unwrap();
+        command.envs(settings.lines().filter_map(|line| line.split_once('='))).current_dir(folder);
+        command
+            .env("PYTHONPATH", format!("{SOURCES}:{FRAMEWORKS}"))
+            .env("MODEL_URL", model_url)
+            .env("PORT", port.to_string());
+        let mut agent = Process::new(command, &folder.join("framework.log"));
+        let url = address.replace("localhost:9999", &format!("127.0.0.1:{port}"));
+        agent.start();
+        agent.serving(&format!("{url}/.well-known/agent-card.json")).await;
+        (agent, url)
     }
 
     /// Starts an agent from this folder, and returns it with its address.

@@ -21,7 +21,7 @@ on_both_versions! {
         let hex: String = markdown.bytes().map(|byte| format!("{byte:02x}")).collect();
         owner.mention(&room, &w.ghost, &format!("/hex-{hex}")).await;
         let answer = owner.hears(&room, &w.ghost, "bold").await;
-        assert_eq!(answer.shown()["formatted_body"], format!("<p><strong>bold</strong> &lt;b&gt;raw&lt;/b&gt; x i @room {}</p>", owner.id));
+        assert_eq!(answer.shown()["formatted_body"], format!("<p><strong>bold</strong> &lt;b&gt;raw&lt;/b&gt; x <a href=\"https://a.example/i.png\">i</a> @room {}</p>", owner.id));
         assert_eq!(answer.shown()["m.mentions"], json!({}));
     }
 
@@ -42,6 +42,7 @@ on_both_versions! {
         owner.hears(&room, &w.ghost, "line 2999 ").await;
         let parts: Vec<_> = owner.heard(&room, &w.ghost).iter().map(|heard| heard.text().to_owned()).filter(|text| text.starts_with("line ")).collect();
         assert!(parts.len() > 1 && parts.join("\n") == lines(3_000));
+        assert_eq!(owner.heard(&room, &w.ghost).iter().filter(|heard| heard.replies_to().is_some()).count(), 1);
 
         owner.mention(&room, &w.ghost, "/lines-20000").await;
         assert!(download(&owner, &owner.hears(&room, &w.ghost, "answer.md").await).await == lines(20_000).as_bytes());
@@ -103,7 +104,7 @@ async fn credentials_go_to_the_configured_origin_only() {
 
     let _redirect = w.agent.inject("messageId", Fault::Redirect(elsewhere.url.clone()));
     owner.mention(&room, &w.ghost, "/say-never").await;
-    owner.hears(&room, &w.ghost, "with an error").await;
+    owner.hears(&room, &w.ghost, "redirects elsewhere").await;
     let strays = elsewhere.seen("");
     assert!(
         !strays.is_empty()
@@ -129,4 +130,21 @@ async fn an_agent_behind_a_private_ca_is_reached_with_a_client_certificate() {
     owner.hears(&room, &ghost, "said-mutual.").await;
     let refused = owner.mention(&room, &untrusting, "/say-never").await;
     w.sotto.row_reaches(JOBS, &refused, "state = 'pending' AND failures > 0").await;
+}
+
+#[tokio::test]
+async fn answers_notify_in_a_direct_chat_and_elsewhere_only_if_the_agent_is_set_to() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    assert_eq!(w.answered(&owner, &room, "quiet").await.shown()["msgtype"], "m.notice");
+    let direct = owner.create_room(json!({ "is_direct": true, "invite": [w.ghost] })).await;
+    owner.hears(&direct, &w.ghost, "decrypts").await;
+    owner.say(&direct, "/work-3-direct").await;
+    let answer = owner.hears(&direct, &w.ghost, "said-direct.").await;
+    let original = owner.read(&direct, answer.original_id()).await;
+    assert_eq!([&answer.shown()["msgtype"], &original.content()["msgtype"]], ["m.text"; 2]);
+
+    w.sotto.append_settings("notify_answers = true");
+    w.sotto.run("sotto", &["reload"]);
+    assert_eq!(w.answered(&owner, &room, "loud").await.shown()["msgtype"], "m.text");
 }

@@ -106,33 +106,11 @@ async fn a_call_that_never_left_is_retried_until_the_agent_is_back_or_given_up()
     let _back = Proxy::on_port(port, &w.agent.url).await;
     owner.hears(&room, &returning, "said-back.").await;
 
-    assert!(!owner.hears(&room, &gone, "cannot be reached").await.text().contains("127.0.0.1"));
+    owner.hears(&room, &gone, "Waiting for the agent, which cannot be reached").await;
+    assert!(!owner.hears(&room, &gone, "nothing was run").await.text().contains("127.0.0.1"));
+    assert_eq!(owner.times_heard(&room, &gone, "queued"), 0);
     assert_eq!(w.sotto.audited(DELEGATION, &hopeless).await["a2a_attempted"], false);
     assert_eq!(w.calls("").len(), 1);
-}
-
-#[tokio::test]
-async fn a_failing_or_babbling_agent_ends_its_job_and_its_words_enter_no_room_or_log() {
-    let w = World::start().await;
-    let (owner, room) = w.room().await;
-    let error = json!({"jsonrpc": "2.0", "id": 1, "error": {"code": -32603, "message": "leakmarker"}}).to_string();
-    for (status, body, reason) in [
-        (200, "<html>leakmarker".into(), "response_unreadable"),
-        (200, json!({"result": {"task": {"status": "leakmarker"}}}).to_string(), "response_unreadable"),
-        (200, "leakmarker".repeat(4 << 20), "response_too_large"),
-        (200, error.clone(), "agent_refused"),
-        (500, error, "agent_refused"),
-        (307, "leakmarker".into(), "agent_refused"),
-    ] {
-        let _babble = w.agent.inject("messageId", Fault::Answer(status, body));
-        let asked = owner.mention(&room, &w.ghost, "/say-never").await;
-        assert_eq!(w.sotto.audited(DELEGATION, &asked).await["terminal_reason"], reason);
-    }
-    let asked = owner.mention(&room, &w.ghost, "/fail-leakmarker").await;
-    assert_eq!(w.sotto.audited(DELEGATION, &asked).await["outcome"], "failed");
-    owner.hears(&room, &w.ghost, "could not complete").await;
-    assert_eq!((w.calls("").len(), owner.times_heard(&room, &w.ghost, "leakmarker")), (7, 0));
-    assert!(!w.sotto.appservice.log().contains("leakmarker"));
 }
 
 #[tokio::test]

@@ -26,14 +26,13 @@ on_both_versions! {
         w.kept_its_promises(&owner).await;
     }
 
-    async fn a_stream_is_shown_in_coalesced_edits_and_resubscribed_after_a_kill(agent) {
+    async fn a_stream_is_shown_in_coalesced_edits_and_picked_up_after_a_kill(agent) {
         let mut w = World::speaking(&format!("{agent}-stream"), &[]).await;
         let (owner, room) = w.room().await;
         owner.mention(&room, &w.ghost, "/stream-90-streamed").await;
         let first = owner.hears(&room, &w.ghost, "c0 c1").await;
-        assert!(w.agent.seen("historyLength").len() == 1, "it was polled");
+        assert!(w.agent.seen("POST").len() == 2, "besides the probe of `agent add` and the call, it was polled");
         w.sotto.restart().await;
-        w.agent.sees("ubscribe").await;
         let answer = owner.hears(&room, &w.ghost, "said-streamed.").await;
         let whole: String = (0..90).map(|n| format!("c{n} ")).collect();
         assert_eq!((answer.text(), answer.original_id()), (&*format!("{whole}said-streamed."), first.original_id()));
@@ -41,18 +40,44 @@ on_both_versions! {
         let tried = w.sotto.ledger("SELECT CAST(first_attempt_at AS TEXT) FROM bridge_outbox WHERE kind = 'status' ORDER BY id").await;
         let tried: Vec<i64> = tried.iter().map(|row| row[0].parse().unwrap()).collect();
         assert!(tried.len() >= 3 && tried.windows(2).all(|pair| pair[1] - pair[0] >= 1_000), "{tried:?}");
-        assert_eq!(w.calls("").len(), 1);
+        assert_eq!((w.calls("").len(), w.agent.seen("ubscribe").len()), (1, usize::from(agent.starts_with("/1.0"))));
     }
 
-    async fn at_most_three_progress_notes_go_into_a_thread(agent) {
+    async fn progress_replaces_the_placeholders_line_all_the_way_and_opens_no_thread(agent) {
         let w = World::speaking(&format!("{agent}-stream"), &[]).await;
         let (owner, room) = w.room().await;
-        let asked = owner.mention(&room, &w.ghost, "/notes-done").await;
-        owner.hears(&room, &w.ghost, "said-done.").await;
-        let notes = owner.heard(&room, &w.ghost).into_iter().filter(|heard| heard.text().starts_with("step "));
-        let threads: Vec<_> = notes.map(|note| note.content()["m.relates_to"]["event_id"].clone()).collect();
-        assert_eq!(threads, [&*asked; 3]);
+        owner.mention(&room, &w.ghost, "/notes-done").await;
+        let answer = owner.hears(&room, &w.ghost, "said-done.").await;
+        let said = owner.heard(&room, &w.ghost).split_off(1);
+        assert!(said.iter().all(|heard| heard.original_id() == answer.original_id()) && answer.text() == "said-done.");
+        assert_eq!(owner.hears(&room, &w.ghost, "step 4").await.text(), "Working on it: step 4");
     }
+
+    async fn a_cancel_keeps_the_text_so_far_even_after_a_kill(agent) {
+        let mut w = World::speaking(&format!("{agent}-stream"), &[]).await;
+        let (owner, room) = w.room().await;
+        owner.mention(&room, &w.ghost, "/stream-6000-never").await;
+        let draft = owner.hears(&room, &w.ghost, "c0 c1").await;
+        assert!(draft.text().ends_with("Still writing…"));
+        w.sotto.restart().await;
+        owner.say(&room, "!cancel").await;
+        let end = owner.hears(&room, &w.ghost, "was cancelled. The text above is unfinished.").await;
+        assert!(end.text().starts_with("c0 c1") && end.original_id() == draft.original_id());
+    }
+}
+
+#[tokio::test]
+async fn an_answer_whose_placeholder_was_deleted_is_a_new_message() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    let busy = w.agent.inject("messageId", Fault::Hold);
+    let asked = owner.mention(&room, &w.ghost, "/say-anew").await;
+    let placeholder = owner.hears(&room, &w.ghost, "Working on it").await;
+    owner.redact(&room, placeholder.id()).await;
+    drop(busy);
+    let answer = owner.hears(&room, &w.ghost, "said-anew.").await;
+    assert_eq!((answer.replies_to(), answer.original_id()), (Some(&*asked), answer.id()));
+    assert_eq!(w.sotto.audited(DELEGATION, &asked).await["reply_event_id"], answer.id());
 }
 
 #[tokio::test]

@@ -22,6 +22,7 @@ macro_rules! on_both_versions {
     )*};
 }
 
+mod agent_setup;
 mod answers;
 mod catch_up;
 mod commands;
@@ -36,6 +37,7 @@ mod drift;
 mod faults;
 mod federation;
 mod files;
+mod frameworks;
 mod intake;
 mod limits;
 mod long_tasks;

@@ -117,7 +117,7 @@ async fn a_credential_is_masked_before_it_is_stored_or_streamed_and_the_room_is_
     let hex = |text: &str| String::from_iter(text.bytes().map(|byte| format!("{byte:02x}")));
     let (first, rest) = (format!("Use {}_SECRETPART", "ghp"), "0a1b2c3d4e5f6g7h8i9jklmnop now");
     owner.mention(&room, &w.ghost, &format!("/halves-{}-{}", hex(&first), hex(rest))).await;
-    owner.hears(&room, &w.ghost, "Use (credential masked)").await;
+    owner.hears(&room, &w.ghost, "Use\n\n⏳").await;
     assert!(files_holding(&w.sotto.dir, "SECRETPART").is_empty());
     owner.hears(&room, &w.ghost, "Use (credential masked) now").await;
     owner.hears(&room, &w.ghost, "has been masked").await;

@@ -1,20 +1,28 @@
 //! `sotto agent`.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
 use sotto_common::{layout::Layout, settings::Name};
+use tokio::time::timeout;
 use toml_edit::{Array, Item, Table, value};
 use url::Url;
 
-use super::{Dir, report::Report, setting};
+use super::{
+    Dir,
+    report::{Report, printable},
+    setting, trial,
+};
 use crate::{
+    backend::{Backends, Finding},
     config::{Config, edit},
-    model::agent::Agent,
+    model::{agent::Agent, failure::Failure},
     service::admin::Running,
 };
+
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Subcommand)]
 pub enum Action {
@@ -25,6 +33,16 @@ pub enum Action {
     Add(Box<Add>),
     /// Show each agent, its address and who may invoke it
     List(Report),
+    /// Make one call with no room, and print the wire and what a room would see
+    #[command(after_help = "Example:\n  sotto agent try helper 'What can you do?' --dir sotto")]
+    Try {
+        /// Its name in `sotto agent list`
+        name: String,
+        /// The prompt. The agent really runs it
+        text: String,
+        #[command(flatten)]
+        dir: Dir,
+    },
     /// Take an agent out of service. Its ghost keeps its device and its rooms
     Remove {
         /// Its name in `sotto agent list`
@@ -39,7 +57,7 @@ pub struct Add {
     /// The ghost will be @agent-NAME:server
     #[arg(value_parser = setting::<Name>)]
     name: Name,
-    /// The agent's A2A address
+    /// The agent's A2A address, or its card's
     #[arg(value_parser = setting::<Url>)]
     url: Url,
     #[command(flatten)]
@@ -70,6 +88,7 @@ impl Action {
                     false => Vec::from_iter(agents.values().map(|agent| describe(agent))).join("\n"),
                 })
             }
+            Self::Try { name, text, dir } => trial::run(&dir.layout(), &name, text).await,
             Self::Remove { name, dir } => {
                 let remove = |agents: &mut dyn toml_edit::TableLike| {
                     agents.remove(&name).map(drop).with_context(|| format!("there is no agent called `{name}`"))
@@ -105,9 +124,25 @@ impl Add {
             agents.insert(name, Item::Table(agent));
             Ok(())
         })?;
-        config.agents.values().filter(|agent| agent.name == *name).for_each(|agent| println!("{}", describe(agent)));
-        apply(&layout).await
+        let added = config.agents.values().find(|agent| agent.name == *name).context("the agent was not added")?;
+        println!("{}", describe(added));
+        apply(&layout).await?;
+        warn_of_trouble(added).await
     }
+}
+
+/// The agent may be started later, so nothing here is an error.
+async fn warn_of_trouble(agent: &Arc<Agent>) -> Result<()> {
+    let findings = timeout(CHECK_TIMEOUT, Backends::new(0, None)?.check(agent)).await;
+    for finding in findings.unwrap_or_else(|_| vec![Finding::of(&Failure::lost("it is slow or frozen"))]) {
+        match finding {
+            Finding::Note(note) => println!("  {}", printable(&note)),
+            Finding::Problem { finding, remedy } => {
+                eprintln!("{}", printable(&format!("Warning: {finding}\n  Remedy: {remedy}")))
+            }
+        }
+    }
+    Ok(())
 }
 
 fn describe(agent: &Agent) -> String {

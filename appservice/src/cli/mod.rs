@@ -10,6 +10,7 @@ mod ledger;
 mod report;
 mod status;
 mod tokens;
+mod trial;
 mod up;
 
 use std::path::PathBuf;
@@ -49,7 +50,7 @@ enum Action {
         after_help = "Example:\n  sotto init --dir sotto --homeserver http://localhost:8008 --server-name example.org"
     )]
     Init(Box<init::Init>),
-    /// Add, list or remove agents
+    /// Add, list, try or remove agents
     #[command(subcommand)]
     Agent(agent::Action),
     /// Run the appservice and the sidecar, and restart either if it dies

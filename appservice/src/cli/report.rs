@@ -29,9 +29,13 @@ impl Report {
 
     pub fn print(&self, found: &impl Serialize, in_words: impl FnOnce() -> String) -> Result<()> {
         let text = if self.json { serde_json::to_string_pretty(found)? } else { in_words() };
-        // Agents and other servers choose some of the names, and a terminal obeys control characters.
-        commands::print((text.replace(|c: char| c.is_control() && c != '\n', "?") + "\n").as_bytes())
+        commands::print((printable(&text) + "\n").as_bytes())
     }
+}
+
+/// Agents and other servers choose some of what is printed, and a terminal obeys control characters.
+pub fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && !matches!(c, '\n' | '\t'), "?")
 }
 
 pub fn table<const N: usize>(head: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {

@@ -11,7 +11,7 @@ use url::{Host, Url};
 
 use crate::model::{
     RoomId,
-    agent::{Agent, Credentials, Header, SecretSource},
+    agent::{Agent, Credentials, Header, Protocol, SecretSource, Timeouts},
     policy::{BRIDGE_PUPPETS, CredentialScan, Encryption, Policy, RoomRules, Senders, Stage},
 };
 
@@ -20,8 +20,9 @@ pub fn read(
     section: &mut Section,
     namespace: Option<&Namespace>,
     staging_rooms: &[RoomId],
+    timeouts: Timeouts,
 ) -> Option<Agent> {
-    let url = section.required::<Url>("url", "The agent's A2A address. A change refuses its queued jobs, ends its running ones and starts new conversations.");
+    let url = section.required::<Url>("url", "The agent's A2A address, or its card's. A change refuses its queued jobs, ends its running ones and starts new conversations.");
     let card_url = section
         .optional::<Url>("card", "Where its card is, if not in a usual place. A change acts as one of `url` does.");
     let allow_plain_http = section.or("allow_plain_http", false, "Permit `http://` to a host that is not loopback.");
@@ -33,17 +34,71 @@ pub fn read(
     }
     let display_name = section.optional("display_name", "The ghost's name. By default the card's, or else NAME.");
     let avatar = section.path("avatar_file", "The ghost's avatar. By default the card's icon.");
-    let policy = read_policy(section, namespace.map_or("", |namespace| &namespace.server), staging_rooms);
+    let is_dev = section.or("stage", Stage::Prod, "`dev` confines it to `staging_rooms`.") == Stage::Dev;
+    let own_server = namespace.map_or("", |namespace| &namespace.server);
+    let policy = read_policy(section, own_server, Some(staging_rooms).filter(|_| is_dev));
+    let shows_errors = section
+        .optional(
+            "show_errors",
+            "Show the agent's own words about a failure in the room. By default, only if `stage` is `dev`.",
+        )
+        .unwrap_or(is_dev);
+    let notifies = section.or(
+        "notify_answers",
+        false,
+        "Send its answers as `m.text`, which notifies a room's members. In a direct chat they always are.",
+    );
+    let protocol = read_protocol(section);
+    let timeouts = Timeouts {
+        request: section
+            .optional("request_timeout", "Replaces the top-level setting for this agent.")
+            .unwrap_or(timeouts.request),
+        task: section.optional("task_timeout", "The same. It may be days.").unwrap_or(timeouts.task),
+        input_wait: section.optional("input_wait_timeout", "The same.").unwrap_or(timeouts.input_wait),
+    };
     let card_keys = section.path(
         "card_keys_file",
         "A JWK Set of P-256 keys. Unless one of them has signed the card, the agent is quarantined.",
     );
     let credentials = read_credentials(section);
     let ghost = namespace?.ghost(&name).parse().map_err(|_| section.reject("url", "the ghost's user ID is too long"));
-    Some(Agent { name, ghost: ghost.ok()?, url: url?, card_url, card_keys, policy, display_name, avatar, credentials })
+    Some(Agent {
+        name,
+        ghost: ghost.ok()?,
+        url: url?,
+        card_url,
+        card_keys,
+        policy,
+        display_name,
+        avatar,
+        credentials,
+        protocol,
+        timeouts,
+        shows_errors,
+        notifies,
+    })
 }
 
-fn read_policy(section: &mut Section, own_server: &str, staging_rooms: &[RoomId]) -> Policy {
+fn read_protocol(section: &mut Section) -> Protocol {
+    let version =
+        section.optional("protocol_version", "The version of A2A to speak. By default, the card's first choice.");
+    let extensions: Vec<String> =
+        section.list_or("extensions", &[], "The URIs of the A2A extensions to ask for in each call.");
+    if extensions
+        .iter()
+        .any(|uri| Url::parse(uri).is_err() || !uri.bytes().all(|byte| byte.is_ascii_graphic() && byte != b','))
+    {
+        section.reject("extensions", "expected URIs, with no spaces or commas in them");
+    }
+    let offers_context_id = section.or(
+        "offer_context_id",
+        true,
+        "Begin a conversation with a `contextId` of Sotto's. Turn it off for an agent that accepts only its own.",
+    );
+    Protocol { version, extensions, offers_context_id }
+}
+
+fn read_policy(section: &mut Section, own_server: &str, staging_rooms: Option<&[RoomId]>) -> Policy {
     let allow = section.list("allow", "Who may invite and invoke it. By default, the users of `server_name`.");
     if allow.iter().flatten().any(|senders| matches!(senders, Senders::Prefix(_))) {
         section.reject("allow", "a `*` would let in users of any server; name users or servers");
@@ -60,7 +115,7 @@ fn read_policy(section: &mut Section, own_server: &str, staging_rooms: &[RoomId]
     }
     let mut rooms: Option<Vec<RoomId>> =
         section.list("allow_rooms", "The only rooms in which it works. By default, any.");
-    if section.or("stage", Stage::Prod, "`dev` confines it to `staging_rooms`.") == Stage::Dev {
+    if let Some(staging_rooms) = staging_rooms {
         rooms.get_or_insert_with(|| staging_rooms.into()).retain(|room| staging_rooms.contains(room));
     }
     let everywhere = RoomRules {

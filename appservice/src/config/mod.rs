@@ -23,7 +23,7 @@ use tokio::sync::watch;
 use crate::{
     ledger::{self, Rules},
     model::{
-        agent::Agents,
+        agent::{Agents, Timeouts},
         file::{DEFAULT_TYPES, FilePolicy, LARGEST_FILE_CAP},
         limits::{Conduct, Limits, Rate},
     },
@@ -48,8 +48,8 @@ pub struct Config {
     pub conduct: Conduct,
     pub files: FilePolicy,
     pub concurrency: usize,
-    pub request_timeout: Duration,
-    pub task_timeout: Duration,
+    /// Of an agent that has none of its own.
+    pub timeouts: Timeouts,
     pub catch_up_interval: Duration,
     pub drain_timeout: Duration,
     /// As read at start. The running service takes its agents from a channel that a reload updates.
@@ -81,7 +81,9 @@ impl Config {
             "The only rooms in which an agent whose `stage` is `dev` works. Reloaded with the agents.",
         );
         let namespace = shared.as_ref().map(|shared| &shared.namespace);
-        let agents = top.tables("agents", |name, section| agent::read(name, section, namespace, &staging_rooms));
+        let timeouts = read_timeouts(top);
+        let agents =
+            top.tables("agents", |name, section| agent::read(name, section, namespace, &staging_rooms, timeouts));
         Some(Self {
             appservice_id: top.or("appservice_id", "sotto".into(), "The registration's `id`."),
             listen: top.or("listen", DEFAULT_LISTEN, "Where the appservice API and the health endpoints are served."),
@@ -89,10 +91,9 @@ impl Config {
             ledger: top.or("database_url", ledger::embedded(layout), "A `postgres://` URL for the ledger. Without it the ledger is in SQLite."),
             sidecars: top.list_or("sidecar", &[], "The sidecar's socket, as `init` writes it, or `https://HOST:PORT` of each sidecar. With none, only clear rooms are served."),
             folder: layout.app(),
-            concurrency: top.or("concurrency", 64u32, "Workers that call agents, and as many again that send. Half of the former may hold a stream.") as usize,
+            concurrency: top.or("concurrency", 64u32, "How many agent calls run at once, and how many sends. Up to half of the calls stream; the rest are polled.") as usize,
             limits: read_limits(top),
-            request_timeout: top.or("request_timeout", Duration::from_mins(5), "The wait for an agent's response, or for the first event of its stream."),
-            task_timeout: top.or("task_timeout", Duration::from_mins(30), "How long a task may run, not counting its waits for input."),
+            timeouts,
             conduct: read_conduct(top),
             files: read_file_policy(top),
             catch_up_interval: top.or("catch_up_interval", Duration::from_mins(5), "The pause between sweeps for events that were never pushed."),
@@ -102,6 +103,15 @@ impl Config {
             shared: shared?,
             hs_token: hs_token?,
         })
+    }
+}
+
+fn read_timeouts(top: &mut Section) -> Timeouts {
+    let default = Timeouts::default();
+    Timeouts {
+        request: top.or("request_timeout", default.request, "The wait for an agent's response, or for the first event of its stream."),
+        task: top.or("task_timeout", default.task, "How long a task may run, not counting its waits for input."),
+        input_wait: top.or("input_wait_timeout", default.input_wait, "How long an agent's question waits for its answer, once posted. Time during which Sotto is down does not count."),
     }
 }
 
@@ -147,7 +157,6 @@ fn read_limits(top: &mut Section) -> Limits {
 fn read_conduct(top: &mut Section) -> Conduct {
     let default = Conduct::default();
     Conduct {
-        input_wait: top.or("input_wait_timeout", default.input_wait, "How long an agent's question waits for its answer, once posted. An outage times nothing out."),
         notify_after: top.or("notify_after", default.notify_after, "A turn longer than this ends with a message that mentions the asker."),
         pin_placeholders: top.or("pin_placeholders", default.pin_placeholders, "Pin a job's placeholder while it runs, if the ghost has the power to."),
         outage_notice_after: top.optional(

@@ -1,114 +1,125 @@
 //! Tells an agent of a cancel, or of the answer to its question: at most once, and truthfully to the room.
 
-use super::{MAX_FAILED_CONNECTS, Step, Stop, Worker, call::failed, follow::News};
+use std::time::Duration;
+
+use super::{MAX_FAILED_CONNECTS, Step, Stop, Worker};
 use crate::{
-    a2a::{self, Ask},
+    backend::Exchange,
     clock,
     dispatch::insist,
     ledger::ControlEnd,
     model::{
-        answer::TaskState,
         catalogue,
-        job::{Control, JobEnd, JobState, Prompt},
+        failure::Failure,
+        job::{Control, JobEnd, Prompt},
+        update::TaskState,
     },
 };
 
+/// How soon a question is looked at again while its time cannot run.
+const RECHECK_QUESTION: Duration = Duration::from_secs(5);
+
 impl Worker {
-    /// Returns what the agent said of the task, if it said anything.
-    pub(super) async fn apply(&mut self, control: &Control) -> Step<Option<News>> {
-        match &control.answer {
-            Some(_) if control.was_prepared => self.unconfirmed_answer(control).await,
-            Some(answer) => self.answer(control, answer).await,
-            None if control.was_prepared => {
-                self.uncancelled(control, ControlEnd::Ambiguous, catalogue::CANCEL_UNCONFIRMED).await
+    /// For a job whose question is open. Returns the next turn, if the asker has answered.
+    pub(super) async fn await_input(&mut self) -> Step<Option<Exchange>> {
+        let context = self.context.clone();
+        while let Some(control) = context.ledger.next_control(&self.job).await? {
+            let Some(answer) = &control.answer else { return Err(self.cancel_question(&control).await) };
+            if let Some(exchange) = self.answer(&control, answer).await? {
+                return Ok(Some(exchange));
             }
-            None => self.cancel(control).await,
         }
+        // Time during which Sotto is down does not count: the answer may have been given, and not have been read yet.
+        let since = context.ledger.unanswered_since(&self.job).await?.filter(|_| *context.is_caught_up.borrow());
+        let until = since.map_or(clock::now() + RECHECK_QUESTION, |since| since + self.timeouts().input_wait);
+        if until <= clock::now() {
+            return Err(Stop::End(JobEnd::InputTimeout));
+        }
+        context.ledger.rest(&self.job, until, clock::now()).await?;
+        Ok(None)
     }
 
-    async fn answer(&mut self, control: &Control, answer: &Prompt) -> Step<Option<News>> {
-        let context = self.context.clone();
-        let (mention, known) = (self.job.work.mention.clone(), self.known_task()?.clone());
-        let cleared = async { Ok((self.clear_to_send(answer, control.arrived_as).await?, self.gather(answer).await?)) };
-        let (card, (texts, files)) = match cleared.await {
-            // The question stays open, so that the asker can try again.
+    /// For a task that is working.
+    pub(super) async fn apply(&mut self, control: &Control, exchange: &mut Exchange) -> Step {
+        if control.answer.is_some() {
+            // An earlier worker may have sent it. Polling the task will show whether it arrived.
+            return self.end_control(control, ControlEnd::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await;
+        }
+        if control.was_prepared {
+            return self.uncancelled(control, ControlEnd::Ambiguous, catalogue::CANCEL_UNCONFIRMED, exchange).await;
+        }
+        self.context.ledger.prepare_control(&mut self.job, control, clock::now()).await?;
+        let Err(failure) = exchange.cancel().await else {
+            self.end_control(control, ControlEnd::Done, None).await?;
+            let is_idle = exchange.transcript.state() == TaskState::InputRequired;
+            return if is_idle { Err(Stop::End(JobEnd::Cancelled)) } else { Ok(()) };
+        };
+        let (end, remark) = match failure.end {
+            JobEnd::TaskLost => return Err(Stop::Fail(failure)),
+            JobEnd::AgentUnreachable if self.job.lease.failures < MAX_FAILED_CONNECTS => {
+                return Err(self.never_left(control, failure).await);
+            }
+            JobEnd::AgentUnreachable => (ControlEnd::Dropped, catalogue::CANCEL_UNCONFIRMED),
+            JobEnd::AcknowledgementLost | JobEnd::ResponseUnreadable | JobEnd::ResponseTooLarge => {
+                (ControlEnd::Ambiguous, catalogue::CANCEL_UNCONFIRMED)
+            }
+            _ => (ControlEnd::Done, catalogue::CANCEL_REFUSED),
+        };
+        self.uncancelled(control, end, remark, exchange).await
+    }
+
+    /// `None` if the answer was refused. The question then stays open, so that the asker can try again.
+    async fn answer(&mut self, control: &Control, answer: &Prompt) -> Step<Option<Exchange>> {
+        let known = self.known_task()?.clone();
+        let cleared = async {
+            let backend = self.clear_to_send(answer, control.arrived_as).await?;
+            Ok((backend, self.request(answer, &control.event, known.context.clone()).await?))
+        };
+        let (backend, request) = match cleared.await {
             Err(Stop::End(end)) if end.faults_the_message() => {
-                return self
-                    .end_control(control, ControlEnd::Dropped, Some(catalogue::job_ended(end)))
-                    .await
-                    .map(|()| None);
+                self.end_control(control, ControlEnd::Dropped, Some(catalogue::job_ended(end))).await?;
+                return Ok(None);
             }
             cleared => cleared?,
         };
-        let (message_id, sender) = (mention.a2a_message_id(&control.event), &mention.sender_mxid);
-        let ask =
-            Ask { message_id, context_id: known.context.as_deref(), task_id: Some(&known.id), sender, texts, files };
-
-        context.ledger.prepare_control(&mut self.job, control, clock::now()).await?;
-        match context.a2a.send(&card, &ask).await {
-            Ok((task, updates)) => {
-                self.end_control(control, ControlEnd::Done, None).await?;
-                // A new stream starts from nothing, where a poll also has what came before the question.
-                Ok((updates.is_none() || self.outcome(&task).is_some()).then_some((task, None)))
-            }
-            Err(error @ a2a::Error::NeverLeft(_)) => self.never_left(control, error).await,
-            Err(a2a::Error::Lost(_) | a2a::Error::Unreadable) => self.unconfirmed_answer(control).await,
-            Err(error) => Err(failed(error)),
-        }
-    }
-
-    /// The task is known, so polling it will show whether the answer arrived.
-    async fn unconfirmed_answer(&self, control: &Control) -> Step<Option<News>> {
-        self.end_control(control, ControlEnd::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await.map(|()| None)
-    }
-
-    async fn cancel(&mut self, control: &Control) -> Step<Option<News>> {
-        let (context, known) = (self.context.clone(), self.known_task()?.clone());
-        let cancelled = match self.card_of_task().await {
-            Ok(card) => {
-                context.ledger.prepare_control(&mut self.job, control, clock::now()).await?;
-                context.a2a.cancel(&card, &known.id).await
-            }
-            Err(error) => Err(error),
+        self.context.ledger.prepare_control(&mut self.job, control, clock::now()).await?;
+        let updates = match backend.answer(&known.id, &request).await {
+            Ok(updates) => Some(updates),
+            Err(failure) => match failure.end {
+                JobEnd::AgentUnreachable => return Err(self.never_left(control, failure).await),
+                JobEnd::AcknowledgementLost | JobEnd::ResponseUnreadable => None,
+                _ => return Err(Stop::Fail(failure)),
+            },
         };
-        match cancelled {
-            Ok(task) => {
-                self.end_control(control, ControlEnd::Done, None).await?;
-                let is_idle = task.status.state == TaskState::InputRequired || self.is_waiting_for_input();
-                if is_idle { Err(Stop::End(JobEnd::Cancelled)) } else { Ok(Some((task, None))) }
-            }
-            Err(error @ a2a::Error::NeverLeft(_)) if self.job.lease.failures < MAX_FAILED_CONNECTS => {
-                self.never_left(control, error).await
-            }
-            Err(a2a::Error::NeverLeft(_)) => {
-                self.uncancelled(control, ControlEnd::Dropped, catalogue::CANCEL_UNCONFIRMED).await
-            }
-            Err(a2a::Error::Refused(_)) => self.uncancelled(control, ControlEnd::Done, catalogue::CANCEL_REFUSED).await,
-            Err(error @ a2a::Error::Quarantined(_)) => Err(Stop::fail(JobEnd::Quarantined, error)),
-            Err(error @ a2a::Error::TaskNotFound) => Err(Stop::fail(JobEnd::TaskLost, error)),
-            Err(_) => self.uncancelled(control, ControlEnd::Ambiguous, catalogue::CANCEL_UNCONFIRMED).await,
+        match updates {
+            Some(_) => self.end_control(control, ControlEnd::Done, None).await?,
+            None => self.end_control(control, ControlEnd::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await?,
         }
+        Ok(Some(self.exchange(backend, updates, None)))
+    }
+
+    /// Nothing is running, so the job ends whatever the agent makes of the cancel.
+    async fn cancel_question(&mut self, control: &Control) -> Stop {
+        if !control.was_prepared {
+            if let Err(error) = self.context.ledger.prepare_control(&mut self.job, control, clock::now()).await {
+                return error.into();
+            }
+            self.abandon_task().await;
+        }
+        Stop::End(JobEnd::Cancelled)
     }
 
     /// Looks at the task first: it may have ended after all, and then `remark` would be untrue.
-    async fn uncancelled(&self, control: &Control, end: ControlEnd, remark: &str) -> Step<Option<News>> {
-        if self.is_waiting_for_input() {
-            return Err(Stop::End(JobEnd::Cancelled));
+    async fn uncancelled(&self, control: &Control, end: ControlEnd, remark: &str, exchange: &mut Exchange) -> Step {
+        exchange.poll_beside_stream().await;
+        self.end_control(control, end, Some(remark).filter(|_| !exchange.transcript.state().has_ended())).await
+    }
+
+    async fn never_left(&self, control: &Control, failure: Failure) -> Stop {
+        match insist(|| self.context.ledger.control_never_left(&self.job, control, clock::now())).await {
+            Ok(()) => self.retry_or_fail(failure),
+            Err(error) => error.into(),
         }
-        let id = &self.known_task()?.id;
-        let task = async { self.context.a2a.task(&*self.card_of_task().await?, id).await }.await.ok();
-        let has_ended = task.as_ref().is_some_and(|task| self.outcome(task).is_some());
-        self.end_control(control, end, Some(remark).filter(|_| !has_ended)).await?;
-        Ok(task.map(|task| (task, None)))
-    }
-
-    fn is_waiting_for_input(&self) -> bool {
-        matches!(self.job.work.state, JobState::AwaitingInput(_))
-    }
-
-    async fn never_left(&self, control: &Control, error: a2a::Error) -> Step<Option<News>> {
-        insist(|| self.context.ledger.control_never_left(&self.job, control, clock::now())).await?;
-        Err(Stop::Unreachable(error.to_string()))
     }
 
     async fn end_control(&self, control: &Control, end: ControlEnd, remark: Option<&str>) -> Step {

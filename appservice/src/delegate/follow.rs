@@ -1,93 +1,104 @@
-//! Follows a known task, by its stream or by polling. It is resumed after any interruption, and never sent again.
+//! Follows a turn to its end, one decided step at a time. A known task is resumed after any interruption, and never
+//! sent again.
 
-use std::{sync::Arc, time::Duration};
-
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use std::sync::Arc;
 
 use super::{Step, Stop, Worker};
 use crate::{
-    a2a::{self, Card, CardError, Updates},
+    backend::{Backend, Exchange, Updates},
     clock,
-    context::{Context, Setback},
+    dispatch::insist,
     model::{
-        answer::{Task, TaskState},
-        job::{JobEnd, JobState, KnownTask},
-        limits::edit_interval,
+        failure::Failure,
+        job::{AgentIds, JobEnd, JobState, KnownTask},
+        transcript::{Earlier, Transcript},
     },
+    policy::next_step::{self, Situation, next_step},
 };
 
-const SHORTEST_POLL: Duration = Duration::from_millis(20);
-const LONGEST_POLL: Duration = Duration::from_secs(5);
-/// A longer pause is spent in the ledger, holding no worker.
-const LONGEST_HELD_PAUSE: Duration = Duration::from_millis(30);
-/// For this long after its answer, an agent that still shows the same question has not yet moved on.
-const OLD_QUESTION_LINGERS: Duration = Duration::from_secs(10);
-const ABANDON_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The latest that is known of a task, and its stream if one is open.
-pub type News = (Task, Option<Updates>);
+/// About twelve seconds of backoff, after which polls that the agent answers with an error end the job.
+const MAX_FAILED_POLLS: u32 = 7;
 
 impl Worker {
-    pub(super) async fn follow(&mut self, mut news: Option<News>) -> Step {
+    pub(super) async fn follow(&mut self, exchange: &mut Exchange) -> Step {
         let context = self.context.clone();
-        let (mut controls, mut may_subscribe) = (context.ledger.signals.controls.subscribe(), true);
+        let mut controls = context.ledger.signals.controls.subscribe();
+        let mut control = context.ledger.next_control(&self.job).await?;
+        let followed_from = clock::now();
         loop {
-            if let Some((mut task, updates)) = news.take() {
-                if let Some(updates) = updates {
-                    may_subscribe = false;
-                    self.listen(&mut task, updates).await?;
-                }
-                if self.settle(&task).await? {
-                    return Ok(());
-                }
-            }
-            controls.mark_unchanged();
-            if let Some(control) = context.ledger.next_control(&self.job).await? {
-                news = self.apply(&control).await?;
-                may_subscribe = true;
-                continue;
-            }
-            let known = match &self.job.work.state {
-                JobState::AwaitingInput(_) => return self.wait_for_input().await,
-                _ => self.known_task()?.clone(),
+            let known = self.known_task().ok();
+            let called_at = known.map_or(followed_from, |known| known.called_at);
+            let situation = Situation {
+                has_control: control.is_some(),
+                is_draining: context.draining.is_cancelled(),
+                ..exchange.situation(known.is_some(), called_at, &self.timeouts())
             };
-            let (card, mut task) = self.poll(&known).await?;
-            if self.settle(&task).await? {
-                return Ok(());
+            match next_step(&situation, clock::now()) {
+                next_step::Step::Read(read) => tokio::select! {
+                    read = exchange.read(read) => read.map_err(|failure| self.after_failed_read(failure, &situation))?,
+                    _ = controls.changed(), if read.is_waiting() => control = context.ledger.next_control(&self.job).await?,
+                    () = context.draining.cancelled(), if read.is_waiting() && !situation.is_draining => {}
+                },
+                next_step::Step::RecordTask => {
+                    let ids = exchange.transcript.ids();
+                    self.job.work = insist(|| context.ledger.task_accepted(&self.job, &ids, clock::now())).await?;
+                }
+                next_step::Step::ApplyControl => {
+                    if let Some(control) = control.take() {
+                        self.apply(&control, exchange).await?;
+                    }
+                    control = context.ledger.next_control(&self.job).await?;
+                }
+                next_step::Step::ShowDraft => {
+                    let placeholder = self.placeholder(Some(exchange));
+                    exchange.draft_was_shown(placeholder.has_news());
+                    // A draft is not worth the stream that it came on.
+                    if let Err(setback) = self.show(placeholder).await
+                        && setback.has_lost_lease()
+                    {
+                        return Err(setback.into());
+                    }
+                }
+                next_step::Step::Ask => {
+                    let question = self.presentation().question(&exchange.transcript);
+                    let input_wait = self.timeouts().input_wait;
+                    return Ok(insist(|| context.ledger.ask(&self.job, &question, input_wait, clock::now())).await?);
+                }
+                next_step::Step::Finish => {
+                    let outcome = self.presentation().outcome(&exchange.transcript);
+                    return Ok(self.conclude(&outcome, &exchange.transcript.ids()).await?);
+                }
+                next_step::Step::Release { until } => {
+                    return Ok(context.ledger.rest(&self.job, until, clock::now()).await?);
+                }
+                next_step::Step::GiveUp(end) => {
+                    return Err(exchange.failure_for(end).map_or(Stop::End(end), Stop::Fail));
+                }
             }
-            self.check_clock(&known)?;
-            if std::mem::take(&mut may_subscribe)
-                && let Some(updates) = context.a2a.subscribe(&card, &known.id).await
-            {
-                // Chunks may have fallen between the poll and the stream, so the next poll has the last word.
-                self.listen(&mut task, updates).await?;
-                continue;
-            }
-            let pause = (self.turn_age() / 4).clamp(SHORTEST_POLL, LONGEST_POLL);
-            if pause > LONGEST_HELD_PAUSE || context.draining.is_cancelled() {
-                return self.rest(clock::now() + pause).await;
-            }
-            let _ = timeout(pause, controls.changed()).await;
         }
     }
 
-    /// An outage times nothing out: the answer may have been given, and not have been read yet.
-    async fn wait_for_input(&self) -> Step {
-        let Context { ledger, config, is_caught_up, .. } = &*self.context;
-        let since = ledger.unanswered_since(&self.job).await?.filter(|_| *is_caught_up.borrow());
-        match since.map(|since| since + config.conduct.input_wait) {
-            Some(until) if until <= clock::now() => Err(Stop::End(JobEnd::InputTimeout)),
-            until => self.rest(until.unwrap_or(clock::now() + LONGEST_POLL)).await,
-        }
-    }
-
-    /// Tells the agent to drop a task whose job has already ended, which is why it cannot be told twice.
-    pub(super) async fn abandon_task(&self) {
-        let cancel = async {
-            let (card, known) = (self.card_of_task().await.ok()?, self.known_task().ok()?);
-            self.context.a2a.cancel(&card, &known.id).await.ok()
+    /// The job's current turn, with the response that began it or else by its task's name.
+    pub(super) fn exchange(
+        &self,
+        backend: Arc<dyn Backend>,
+        updates: Option<Updates>,
+        context_id: Option<String>,
+    ) -> Exchange {
+        let job = &self.job.work;
+        let known = self.known_task().ok();
+        let ids = known.map(|known| AgentIds { task: Some(known.id.clone()), context: known.context.clone() });
+        let earlier = Earlier {
+            prompt: job.prompt.said.text.clone(),
+            draft: job.placeholder.draft.clone(),
+            shown_before_questions: job.placeholder.shown_before_questions.clone(),
+            context_id,
+            question_id: known.and_then(|known| known.question_id.clone()),
         };
-        let _ = timeout(ABANDON_TIMEOUT, cancel).await;
+        // Time in the queue does not count.
+        let began_at = known.map_or(clock::now(), |known| known.called_at.max(job.turn_began_at));
+        let transcript = Transcript::new(ids.unwrap_or_default(), earlier);
+        Exchange::new(backend, job.mention.sender_mxid.clone(), transcript, updates, began_at)
     }
 
     pub(super) fn known_task(&self) -> Step<&KnownTask> {
@@ -98,81 +109,26 @@ impl Worker {
     }
 
     /// A task whose agent has been removed or moved is as good as unknown.
-    pub(super) async fn card_of_task(&self) -> Result<Arc<Card>, a2a::Error> {
-        let agent = self.target().map_err(|_| a2a::Error::TaskNotFound)?;
-        self.context.a2a.card(&agent).await.map_err(|error| match error {
-            CardError::Unverified(_) => a2a::Error::Quarantined(error),
-            _ => a2a::Error::NeverLeft(error.to_string()),
+    pub(super) async fn backend_of_task(&self) -> Step<Arc<dyn Backend>> {
+        let agent = self.target().map_err(|_| Stop::End(JobEnd::TaskLost))?;
+        let is_overdue = self.known_task()?.called_at + agent.timeouts.task <= clock::now();
+        self.context.backends.of(&agent).await.map_err(|failure| match failure.end {
+            JobEnd::Quarantined => Stop::Fail(failure),
+            _ if is_overdue => Stop::End(JobEnd::TaskTimeout),
+            _ => Stop::Retry(failure),
         })
     }
 
-    /// Asks even past the deadline: after an outage the answer may be waiting.
-    async fn poll(&self, known: &KnownTask) -> Step<(Arc<Card>, Task)> {
-        let poll = async {
-            let card = self.card_of_task().await?;
-            self.context.a2a.task(&card, &known.id).await.map(|task| (card, task))
-        };
-        poll.await.or_else(|error| match error {
-            a2a::Error::TaskNotFound => Err(Stop::fail(JobEnd::TaskLost, error)),
-            a2a::Error::Quarantined(_) => Err(Stop::fail(JobEnd::Quarantined, error)),
-            a2a::Error::TooLarge => Err(Stop::fail(JobEnd::ResponseTooLarge, error)),
-            _ => self.check_clock(known).and(Err(Setback::Waiting(error.to_string()).into())),
-        })
-    }
-
-    /// Applies updates until the task stops working, or something else needs the worker.
-    async fn listen(&self, task: &mut Task, mut updates: Updates) -> Step {
-        let Context { ledger, draining, config, .. } = &*self.context;
-        let mut controls = ledger.signals.controls.subscribe();
-        controls.mark_changed();
-        let mut out_of_time =
-            std::pin::pin!(sleep((self.known_task()?.called_at + config.task_timeout).since(clock::now())));
-        let mut report_at = None;
-        while self.is_working(task) {
-            tokio::select! {
-                update = updates.next() => match update {
-                    Some(Ok(update)) => {
-                        task.apply(update);
-                        report_at.get_or_insert_with(|| Instant::now() + edit_interval(self.turn_age()) / 2);
-                    }
-                    _ => break,
-                },
-                () = sleep_until(report_at.unwrap_or_else(Instant::now)), if report_at.is_some() => {
-                    report_at = None;
-                    self.report(task).await?;
-                }
-                _ = controls.changed() => {
-                    if ledger.next_control(&self.job).await?.is_some() {
-                        break;
-                    }
-                }
-                () = &mut out_of_time => break,
-                () = draining.cancelled() => break,
-            }
+    fn after_failed_read(&self, failure: Failure, situation: &Situation) -> Stop {
+        let was_poll = situation.stream.is_none() && situation.needs_poll;
+        if !was_poll || matches!(failure.end, JobEnd::TaskLost | JobEnd::ResponseTooLarge) {
+            Stop::Fail(failure)
+        } else if situation.deadline <= clock::now() {
+            Stop::End(JobEnd::TaskTimeout)
+        } else if failure.is_outage() || self.job.lease.failures < MAX_FAILED_POLLS {
+            Stop::Retry(failure)
+        } else {
+            Stop::Fail(failure)
         }
-        Ok(())
-    }
-
-    pub(super) fn is_working(&self, task: &Task) -> bool {
-        let was_asked = self.known_task().is_ok_and(|known| known.question_id.as_ref() == Some(&task.status.id));
-        match task.status.state {
-            TaskState::InputRequired => was_asked && self.turn_age() < OLD_QUESTION_LINGERS,
-            state => state == TaskState::Working,
-        }
-    }
-
-    fn check_clock(&self, known: &KnownTask) -> Step {
-        let is_over = clock::now().since(known.called_at) >= self.context.config.task_timeout;
-        if is_over { Err(Stop::End(JobEnd::TaskTimeout)) } else { Ok(()) }
-    }
-
-    async fn rest(&self, until: crate::model::Timestamp) -> Step {
-        Ok(self.context.ledger.rest(&self.job, until, clock::now()).await?)
-    }
-
-    /// How long the agent has been at this turn. Time in the queue does not count.
-    fn turn_age(&self) -> Duration {
-        let called_at = self.known_task().ok().map(|known| known.called_at);
-        clock::now().since(called_at.into_iter().fold(self.job.work.turn_began_at, Ord::max))
     }
 }

@@ -3,20 +3,28 @@
 mod call;
 mod controls;
 mod follow;
+mod names;
 mod request;
-mod results;
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
+pub use names::DisplayNames;
 use sotto_common::trace::{self, Parent};
 use tokio::time::{Instant, sleep};
 
 use crate::{
+    backend::{Exchange, Task},
     clock,
     context::{Context, Setback},
     dispatch::insist,
     ledger::Leased,
-    model::job::{AgentIds, Job, JobEnd, JobState, Mention, Outcome},
+    model::{
+        agent::Timeouts,
+        failure::Failure,
+        job::{AgentIds, Job, JobEnd, JobState, Mention, Outcome},
+        placeholder::{Placeholder, StatusLine},
+    },
+    policy::presentation::Presentation,
 };
 
 const TYPING_AFTER: Duration = Duration::from_secs(1);
@@ -33,22 +41,16 @@ struct Worker {
 enum Stop {
     /// The job ends, and the room is told this.
     End(JobEnd),
-    /// The same, with a cause that only the operator is told.
-    Fail(JobEnd, String),
-    /// Nothing was sent, so it is tried again for a while.
-    Unreachable(String),
+    /// The same, with a cause for the operator.
+    Fail(Failure),
+    /// It is tried again later, and meanwhile the placeholder says that the agent is away.
+    Retry(Failure),
     Setback(Setback),
 }
 
 impl<E: Into<Setback>> From<E> for Stop {
     fn from(setback: E) -> Self {
         Self::Setback(setback.into())
-    }
-}
-
-impl Stop {
-    fn fail(end: JobEnd, cause: impl Display) -> Self {
-        Self::Fail(end, cause.to_string())
     }
 }
 
@@ -81,35 +83,103 @@ async fn type_while_silent(context: Arc<Context>, mention: Mention, job: i64) {
 
 impl Worker {
     async fn advance(&mut self) -> Result<(), Setback> {
-        let step = match self.job.work.state {
-            JobState::Pending => self.call().await,
+        let mut exchange = match self.begin().await {
+            Ok(Some(exchange)) => exchange,
+            Ok(None) => return Ok(()),
+            Err(stop) => return self.stop(stop, None).await,
+        };
+        match self.follow(&mut exchange).await {
+            Ok(()) => Ok(()),
+            Err(stop) => self.stop(stop, Some(exchange)).await,
+        }
+    }
+
+    /// The turn to follow, unless the job has gone back to waiting.
+    async fn begin(&mut self) -> Step<Option<Exchange>> {
+        match self.job.work.state {
+            JobState::Pending => self.call().await.map(Some),
             // An earlier worker got this far and no further.
             JobState::Prepared => Err(Stop::End(JobEnd::AcknowledgementLost)),
-            JobState::AwaitingTask(_) | JobState::AwaitingInput(_) => self.follow(None).await,
-        };
-        let (end, cause) = match step {
-            Ok(()) => return Ok(()),
-            Err(Stop::Setback(setback)) => return Err(setback),
-            Err(Stop::Unreachable(cause)) if self.job.lease.failures < MAX_FAILED_CONNECTS => {
-                return Err(Setback::Waiting(cause));
-            }
-            Err(Stop::Unreachable(cause)) => (JobEnd::AgentUnreachable, Some(cause)),
-            Err(Stop::Fail(end, cause)) => (end, Some(cause)),
-            Err(Stop::End(end)) => (end, None),
-        };
-        if let Some(cause) = cause {
-            let mention = &self.job.work.mention;
-            tracing::warn!(event = %mention.matrix_event_id, ghost = %mention.ghost_mxid, %end, "{cause}");
+            JobState::AwaitingTask(_) => Ok(Some(self.exchange(self.backend_of_task().await?, None, None))),
+            JobState::AwaitingInput(_) => self.await_input().await,
         }
-        self.conclude(&Outcome::Ended(end), &AgentIds::default()).await?;
-        let is_left_waiting = matches!(self.job.work.state, JobState::AwaitingInput(_)) && end != JobEnd::Cancelled;
-        if end == JobEnd::TaskTimeout || is_left_waiting {
+    }
+
+    async fn stop(&mut self, stop: Stop, exchange: Option<Exchange>) -> Result<(), Setback> {
+        let (end, failure) = match stop {
+            Stop::Setback(setback) => return Err(setback),
+            Stop::Retry(failure) => {
+                let mut placeholder = self.placeholder(exchange.as_ref());
+                if failure.is_outage() && !matches!(self.job.work.state, JobState::AwaitingInput(_)) {
+                    placeholder.line = StatusLine::Unreachable;
+                }
+                self.show(placeholder).await?;
+                return Err(Setback::Waiting(failure.detail));
+            }
+            Stop::Fail(failure) => (failure.end, Some(failure)),
+            Stop::End(end) => (end, None),
+        };
+        if let Some(failure) = &failure {
+            let mention = &self.job.work.mention;
+            tracing::warn!(event = %mention.matrix_event_id, ghost = %mention.ghost_mxid, %end, "{failure}");
+        }
+        // Dropping the rest hangs up.
+        let transcript = exchange.map(|exchange| exchange.transcript);
+        let draft = transcript.as_ref().map_or_else(|| self.job.work.placeholder.draft.clone(), |said| said.draft());
+        let error = failure.and_then(|failure| failure.words);
+        let outcome = self.presentation().interruption(end, &draft, error.as_ref());
+        self.conclude(&outcome, &transcript.map(|said| said.ids).unwrap_or_default()).await?;
+        if !matches!(end, JobEnd::Cancelled | JobEnd::TaskLost | JobEnd::Quarantined) {
             self.abandon_task().await;
+        }
+        Ok(())
+    }
+
+    /// Tells the agent to drop a task whose job has already ended, which is why it cannot be told twice.
+    async fn abandon_task(&self) {
+        if let (Ok(known), Ok(backend)) = (self.known_task(), self.backend_of_task().await) {
+            let _ = backend.cancel(Task { id: &known.id, asker: &self.job.work.mention.sender_mxid }).await;
+        }
+    }
+
+    /// A call that never left is tried again for a while.
+    fn retry_or_fail(&self, failure: Failure) -> Stop {
+        let never_left = failure.end == JobEnd::AgentUnreachable;
+        if never_left {
+            self.context.backends.forget(&self.job.work.mention.ghost_mxid);
+        }
+        if never_left && self.job.lease.failures < MAX_FAILED_CONNECTS {
+            Stop::Retry(failure)
+        } else {
+            Stop::Fail(failure)
+        }
+    }
+
+    fn placeholder(&self, exchange: Option<&Exchange>) -> Placeholder {
+        let current = &self.job.work.placeholder;
+        exchange
+            .map_or_else(|| current.clone(), |exchange| self.presentation().placeholder(&exchange.transcript, current))
+    }
+
+    async fn show(&mut self, placeholder: Placeholder) -> Result<(), Setback> {
+        if placeholder != self.job.work.placeholder {
+            self.context.ledger.show(&self.job, &placeholder, clock::now()).await?;
+            self.job.work.placeholder = placeholder;
         }
         Ok(())
     }
 
     async fn conclude(&self, outcome: &Outcome, ids: &AgentIds) -> Result<(), Setback> {
         Ok(insist(|| self.context.ledger.conclude(&self.job, outcome, ids, clock::now())).await?)
+    }
+
+    fn presentation(&self) -> Presentation<'_> {
+        Presentation::new(self.context.agent(&self.job.work.mention.ghost_mxid).as_deref(), &self.context.config.files)
+    }
+
+    fn timeouts(&self) -> Timeouts {
+        self.context
+            .agent(&self.job.work.mention.ghost_mxid)
+            .map_or(self.context.config.timeouts, |agent| agent.timeouts)
     }
 }

@@ -8,6 +8,7 @@ use sotto_common::body::BodyError;
 
 use super::{Step, Stop, Worker, call::unreadable_room};
 use crate::{
+    backend::Request,
     context::{Context, Setback},
     homeserver,
     model::{
@@ -24,7 +25,8 @@ use crate::{
 const MAX_FAILED_DOWNLOADS: u32 = 5;
 
 impl Worker {
-    pub(super) async fn gather(&self, prompt: &Prompt) -> Step<(Vec<Private<String>>, Vec<File>)> {
+    /// `event` is the message that holds `prompt`.
+    pub(super) async fn request(&self, prompt: &Prompt, event: &EventId, context_id: Option<String>) -> Step<Request> {
         let (mut texts, mut attachments) = (Vec::new(), Vec::new());
         if let Some(quoted) = &prompt.quotes {
             let context = match self.quote(quoted).await? {
@@ -44,7 +46,10 @@ impl Worker {
         for attachment in attachments {
             files.push(self.fetch(attachment).await?);
         }
-        Ok((texts, files))
+        let mention = &self.job.work.mention;
+        let asker_name = self.context.display_names.of_asker(mention, &self.context.homeserver).await;
+        let message_id = mention.a2a_message_id(event);
+        Ok(Request { message_id, context_id, asker: mention.sender_mxid.clone(), asker_name, texts, files })
     }
 
     pub(super) async fn asker_was_there(&self, at: Timestamp) -> Step<bool> {

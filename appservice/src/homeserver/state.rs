@@ -8,10 +8,11 @@ use serde_json::{Value, json};
 use sotto_common::homeserver::{bytes, found, json};
 
 use super::{Result, Room};
-use crate::model::{EventId, Timestamp, UserId};
+use crate::model::{EventId, Private, Timestamp, UserId};
 
 /// How many changes of name or avatar are followed back to the join behind them.
 const MAX_PROFILE_CHANGES: usize = 16;
+const MAX_NAME_CHARS: usize = 256;
 const PINS: [&str; 3] = ["state", "m.room.pinned_events", ""];
 
 #[derive(Default, Deserialize)]
@@ -53,6 +54,17 @@ impl Room<'_> {
             json(self.request(Method::GET, &["members"]).query(&[("not_membership", "leave")])).await?;
         let present = chunk.into_iter().filter(|event| matches!(&*event.content.membership, "join" | "invite"));
         Ok(present.map(|event| event.state_key).collect())
+    }
+
+    pub async fn display_name(self, user: &UserId) -> Result<Option<Private<String>>> {
+        #[derive(Deserialize)]
+        struct Named {
+            displayname: Option<String>,
+        }
+
+        let member: Option<Named> = found(json(self.request(Method::GET, &["state", "m.room.member", user])).await)?;
+        let one_line = |name: String| name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARS).collect();
+        Ok(member.and_then(|member| member.displayname).map(one_line).map(Private))
     }
 
     /// Since when `user` has been in the room without a break. In doubt the answer is too late, never too early.

@@ -39,6 +39,12 @@ impl Room<'_> {
         event.map(|event| Event::parse(event.get()).ok_or(Error::Malformed)).transpose()
     }
 
+    /// Whether the event has been redacted or purged.
+    pub async fn is_deleted(self, id: &EventId) -> Result<bool> {
+        let event = found(json::<Value>(self.request(Method::GET, &["event", id])).await)?;
+        Ok(event.is_none_or(|event| event["content"].get(MARKER_KEY).is_none()))
+    }
+
     /// The event as it was sent and, if its sender has edited it, the latest edit. Both are JSON.
     pub async fn event_and_edit(self, id: &EventId) -> Result<Option<(Value, Option<Value>)>> {
         let Some(mut event) = found(json::<Value>(self.request(Method::GET, &["event", id])).await)? else {

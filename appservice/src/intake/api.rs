@@ -117,6 +117,11 @@ async fn transaction(
         }
         context.metrics.count_pushed(well_formed, malformed);
         context.pushed.send_replace(Some(Instant::now()));
+        for event in &transaction.events {
+            if let event::Body::Membership { user, .. } = &event.body {
+                context.display_names.forget(&event.room, user);
+            }
+        }
         let messages = transaction
             .events
             .iter()

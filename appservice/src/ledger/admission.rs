@@ -18,7 +18,7 @@ use crate::model::{
     event::Body,
     job::{Arrival, JobEnd, Mention, Prompt},
     message::{Message, Said},
-    outgoing,
+    placeholder::Placeholder,
 };
 
 /// Mention-free messages in a row, which is how a loop with another bot looks. A pause starts the count again.
@@ -121,9 +121,7 @@ impl Commit<'_> {
             let mention = Mention { matrix_event_id: key.clone(), ..origin.mention(ghost, thread.as_ref()) };
             let (quotes, is_direct) = (quotes.clone(), *addressed == Addressed::AsDirectChat);
             let refusal = refusal.or((*addressed == Addressed::InVain).then_some(JobEnd::GhostNotInRoom));
-            let salt = hex::encode(rand::random::<[u8; 16]>());
-            self.admit_job(&mention, Prompt { said: said.clone(), quotes, is_direct, salt }, *addressed, refusal)
-                .await?;
+            self.admit_job(&mention, Prompt { said: said.clone(), quotes, is_direct }, *addressed, refusal).await?;
         }
         Ok(())
     }
@@ -205,7 +203,7 @@ impl Commit<'_> {
         self.usage.change(&mention.room_id, 1);
         let Some(end) = refusal else {
             self.wakes.queue(Queue::Jobs);
-            return self.open_turn(&job, &outgoing::Body::plain(catalogue::QUEUED)).await;
+            return self.open_turn(&job, &Placeholder::default()).await;
         };
         self.end_job(job.id, end, "admission").await?;
         match addressed {

@@ -12,9 +12,10 @@ use super::{
     outbox::Draft,
 };
 use crate::model::{
-    EventId, Timestamp, catalogue,
+    EventId, Timestamp,
     job::{AgentIds, Arrival, Control, Job, JobEnd, Mention, Outcome, Prompt},
-    outgoing::{Body, Content, Kind},
+    outgoing::{Content, Kind},
+    placeholder::StatusLine,
 };
 
 /// For one job. Past the first, its task ends when its question times out.
@@ -64,7 +65,7 @@ impl Ledger {
                 Json(answer),
             );
             let row = commit.transition(resume).await?;
-            commit.open_turn(&row, &Body::plain(catalogue::WORKING)).await?;
+            commit.open_turn(&row, &row.placeholder()).await?;
             resumed = Some(row.into_job()?);
         }
         commit.finish().await?;
@@ -147,11 +148,11 @@ impl Commit<'_> {
     /// A job that has not been sent ends here, with no call.
     pub async fn cancel_job(&mut self, job: &JobRow, by: &EventId) -> Result<()> {
         if job.state == "pending" {
-            return self.conclude(job.id, &Outcome::Ended(JobEnd::Cancelled), &AgentIds::default()).await;
+            return self.conclude(job.id, &Outcome::ended(JobEnd::Cancelled), &AgentIds::default()).await;
         }
         if self.add_control(job, by, job.mention.arrived_as, None).await? && job.state == "a2a_prepared" {
             // The agent cannot be told until it has named its task.
-            self.show(job, &Body::plain(catalogue::CANCELLING)).await?;
+            self.show(job, &job.placeholder().with_line(StatusLine::Cancelling)).await?;
         }
         Ok(())
     }

@@ -1,15 +1,18 @@
 //! A job's transitions. Each names the state that it leaves, and fails whole if the job is in another.
 
+use std::time::Duration;
+
 use serde::Deserialize;
 use sotto_common::sql::{self, Sql};
 
 use super::{Error, Lease, Leased, Ledger, Queue, Result, Work, columns::Json, commit::Commit, outbox::Draft};
 use crate::model::{
-    EventId, Timestamp,
+    EventId, Private, Timestamp,
     audit::Record,
     catalogue,
-    job::{AgentIds, Job, JobEnd, JobState, KnownTask, Mention, Outcome, Prompt},
+    job::{AgentIds, Job, JobEnd, JobState, KnownTask, Mention, Outcome, Prompt, Question},
     outgoing::{Body, Content, Kind},
+    placeholder::{Placeholder, StatusLine},
 };
 
 #[derive(Deserialize)]
@@ -23,6 +26,7 @@ pub struct JobRow {
     conversation: String,
     target_fingerprint: String,
     prompt: Option<Json<Option<Prompt>>>,
+    placeholder: Option<Json<Placeholder>>,
     agent_version: Option<String>,
     a2a_context_id: Option<String>,
     a2a_task_id: Option<String>,
@@ -37,7 +41,12 @@ impl JobRow {
         self.prompt.as_ref()?.0.as_ref()
     }
 
+    pub fn placeholder(&self) -> Placeholder {
+        self.placeholder.as_ref().map(|json| json.0.clone()).unwrap_or_default()
+    }
+
     pub fn into_job(self) -> Result<Job> {
+        let placeholder = self.placeholder();
         let (context, question_id) = (self.a2a_context_id, self.question_id);
         let task = self.a2a_task_id.zip(self.called_at).map(|(id, called_at)| KnownTask {
             id,
@@ -53,7 +62,7 @@ impl JobRow {
         };
         let prompt = self.prompt.and_then(|json| json.0).ok_or(sql::Error::Damaged)?;
         let (mention, target_fingerprint, turn_began_at) = (self.mention, self.target_fingerprint, self.turn_began_at);
-        Ok(Job { mention, target_fingerprint, prompt, state, turn_began_at })
+        Ok(Job { mention, target_fingerprint, prompt, state, turn_began_at, placeholder })
     }
 }
 
@@ -79,11 +88,12 @@ impl Ledger {
             now,
         );
         let row = commit.transition(prepare).await?;
-        // Once is enough, however often the connection is refused.
-        if job.lease.failures == 0 {
-            commit.show(&row, &Body::plain(catalogue::WORKING)).await?;
-        }
-        commit.finish().await.map(|()| job.work.state = JobState::Prepared)
+        let placeholder = row.placeholder().with_line(StatusLine::Working);
+        commit.show(&row, &placeholder).await?;
+        commit.finish().await?;
+        job.work.state = JobState::Prepared;
+        job.work.placeholder = placeholder;
+        Ok(())
     }
 
     /// `a2a_prepared` back to `pending`, on proof that no byte of the call was sent.
@@ -93,7 +103,7 @@ impl Ledger {
         let undo = "UPDATE bridge_delegations SET state = 'pending', called_at = NULL WHERE id = $1 AND state = 'a2a_prepared'";
         moved(commit.run(sql!(undo, job.lease.id)).await?)?;
         if commit.has_pending_control(job.lease.id).await? {
-            commit.conclude(job.lease.id, &Outcome::Ended(JobEnd::Cancelled), &AgentIds::default()).await?;
+            commit.conclude(job.lease.id, &Outcome::ended(JobEnd::Cancelled), &AgentIds::default()).await?;
         }
         commit.finish().await
     }
@@ -132,29 +142,36 @@ impl Ledger {
     pub async fn ask(
         &self,
         job: &Leased<Job>,
-        question_id: &str,
-        draft: Option<&Body>,
-        question: &[Body],
+        question: &Question,
+        input_wait: Duration,
         now: Timestamp,
     ) -> Result<()> {
         let mut commit = self.begin(now).await?;
-        commit.rest(job.lease, now + self.rules.conduct.input_wait).await?;
+        commit.rest(job.lease, now + input_wait).await?;
         let row = commit.job(job.lease.id).await?;
         let ask =
             "UPDATE bridge_delegations SET state = 'awaiting_input', asked_at = $2, question_id = $3, turn = turn + 1,
-            question_sent_at = NULL WHERE id = $1 AND state = 'awaiting_task'";
-        moved(commit.run(sql!(ask, row.id, now, question_id)).await?)?;
+            question_sent_at = NULL, placeholder = $4 WHERE id = $1 AND state = 'awaiting_task'";
+        let next = Placeholder {
+            draft: Private::default(),
+            line: StatusLine::Working,
+            shown_before_questions: question.shown.clone(),
+        };
+        moved(commit.run(sql!(ask, row.id, now, &question.id, Json(next))).await?)?;
 
         let turn = commit.close_turn(&row).await?;
         let waiting = Body::plain(catalogue::WAITING_FOR_REPLY);
-        if let Some(last_status) = draft.or(turn.has_placeholder.then_some(&waiting)) {
+        if let Some(last_status) = question.preamble.first().or(turn.has_placeholder.then_some(&waiting)) {
             commit.enqueue(Draft::reply(&row, Kind::Status, "last", Content::notice(last_status))).await?;
         }
-        for (part, body) in question.iter().enumerate() {
-            let content = Content::notice(body);
-            let content =
-                if part + 1 == question.len() { content.notifying(&row.mention.sender_mxid) } else { content };
-            commit.enqueue(Draft::reply(&row, Kind::Question, &part.to_string(), content)).await?;
+        let bodies = Vec::from_iter(question.preamble.iter().skip(1).chain(&question.bodies));
+        for (part, body) in bodies.iter().enumerate() {
+            let (name, content) = (part.to_string(), Content::notice(body));
+            let draft = match part + 1 == bodies.len() {
+                true => Draft::reply(&row, Kind::Question, &name, content.notifying(&row.mention.sender_mxid)),
+                false => Draft::sequel(&row, Kind::Question, &name, content),
+            };
+            commit.enqueue(draft).await?;
         }
         commit.undo_extras(&row, turn).await?;
         commit.finish().await
@@ -170,7 +187,7 @@ impl Ledger {
         }
         commit.conclude(job.lease.id, outcome, ids).await?;
         // An agent may be told to drop the task of a job that has ended without an answer.
-        if let Outcome::Ended(_) = outcome { commit.finish().await } else { commit.finish_lazily().await }
+        if outcome.end != JobEnd::Answered { commit.finish().await } else { commit.finish_lazily().await }
     }
 
     /// After a restore: nothing sent before `now` starts, and a job that might have run since the backup is ambiguous.
@@ -185,7 +202,7 @@ impl Ledger {
             "SELECT id FROM bridge_delegations WHERE ended_at IS NULL AND state IN ('pending', 'a2a_prepared')";
         let uncertain: Vec<(i64,)> = commit.all(sql!(uncertain)).await?;
         for (id,) in &uncertain {
-            commit.conclude(*id, &Outcome::Ended(JobEnd::Restored), &AgentIds::default()).await?;
+            commit.conclude(*id, &Outcome::ended(JobEnd::Restored), &AgentIds::default()).await?;
         }
         commit.finish().await.map(|()| uncertain.len())
     }
@@ -207,14 +224,11 @@ impl Commit<'_> {
 
     /// It also ends the job's lease, whoever holds it.
     pub async fn conclude(&mut self, id: i64, outcome: &Outcome, ids: &AgentIds) -> Result<()> {
-        let (end, bodies, files) = match outcome {
-            Outcome::Answer { bodies, .. } if bodies.is_empty() => (JobEnd::EmptyAnswer, &[][..], &[][..]),
-            Outcome::Answer { bodies, files } => (JobEnd::Answered, &bodies[..], &files[..]),
-            Outcome::Ended(end) => (*end, &[][..], &[][..]),
-        };
+        let Outcome { end, bodies, files } = outcome;
+        let end = *end;
         let conclude = sql!(
             "UPDATE bridge_delegations SET terminal_stage = state, state = 'reply_pending', terminal_reason = $2,
-                 prompt = NULL, due_at = NULL, lease_owner = NULL,
+                 prompt = NULL, placeholder = NULL, due_at = NULL, lease_owner = NULL,
                  a2a_task_id = COALESCE(a2a_task_id, $3), a2a_context_id = COALESCE(a2a_context_id, $4)
              WHERE id = $1 AND terminal_reason IS NULL RETURNING *",
             id,
@@ -230,11 +244,13 @@ impl Commit<'_> {
         let first = bodies.first().map_or_else(|| Content::words(catalogue::job_ended(end)), Content::notice);
         self.enqueue(Draft::reply(&job, Kind::Outcome, "", first)).await?;
         for (part, body) in bodies.iter().enumerate().skip(1) {
-            self.enqueue(Draft::reply(&job, Kind::Sequel, &format!("text {part}"), Content::notice(body))).await?;
+            self.enqueue(Draft::sequel(&job, Kind::Sequel, &format!("text {part}"), Content::notice(body))).await?;
         }
         for (part, file) in files.iter().enumerate() {
-            self.enqueue(Draft::reply(&job, Kind::Sequel, &format!("file {part}"), Content::file(file)).carrying(file))
-                .await?;
+            self.enqueue(
+                Draft::sequel(&job, Kind::Sequel, &format!("file {part}"), Content::file(file)).carrying(file),
+            )
+            .await?;
         }
         // Neither an edit nor a notice would tell an asker who has looked away.
         if self.now.since(job.turn_began_at) > self.rules.conduct.notify_after && end != JobEnd::Cancelled {

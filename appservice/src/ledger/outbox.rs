@@ -9,7 +9,7 @@ use crate::model::{
     EventId, Private, RoomId, Timestamp, UserId, catalogue, digest,
     file::File,
     job::{Arrival, JobEnd},
-    outgoing::{Body, Content, Kind},
+    outgoing::{Content, Kind},
 };
 
 /// A job's messages go out one after another. A room's welcome goes before them all, unless its ghost is failing.
@@ -45,6 +45,9 @@ pub struct Outgoing {
     pub placeholder: Option<EventId>,
     pub armed: Option<String>,
     floor_at: Timestamp,
+    job_turn: Option<i64>,
+    /// The other member, if the room is a direct chat.
+    direct_with: Option<UserId>,
 }
 
 impl Outgoing {
@@ -53,8 +56,18 @@ impl Outgoing {
         self.placeholder.as_ref().filter(|_| matches!(self.kind, Kind::Status | Kind::Outcome))
     }
 
-    pub fn content(&self) -> Content {
-        let content = Content(self.content.0.clone());
+    /// The placeholder, if this is its last edit.
+    pub fn ends_placeholder(&self) -> Option<&EventId> {
+        self.replaces().filter(|_| self.kind == Kind::Outcome || self.job_turn > Some(self.turn))
+    }
+
+    pub fn content(&self, agent_notifies: bool) -> Content {
+        let mut content = Content(self.content.0.clone());
+        // An edit notifies nobody, so the placeholder has to.
+        let is_answer = matches!(self.kind, Kind::Status | Kind::Outcome | Kind::Sequel);
+        if is_answer && (agent_notifies || self.direct_with.is_some()) {
+            content = content.noticeable();
+        }
         match self.replaces() {
             Some(placeholder) => content.replacing(placeholder),
             None => content,
@@ -73,7 +86,8 @@ impl Work for Outgoing {
         let mut outgoing: Self = commit
             .one(sql!(
                 "SELECT o.*, g.device_id, j.matrix_event_id AS prompt_id, j.arrived_as, r.encrypted_since,
-                    r.settings_version, m.state AS standing,
+                    r.settings_version, m.state AS standing, j.turn AS job_turn,
+                     CASE WHEN m.crowded_at IS NULL THEN m.direct_with END AS direct_with,
                      (SELECT floor_at FROM bridge_ledger) AS floor_at,
                      (SELECT event_id FROM bridge_outbox WHERE job_id = o.job_id AND turn = o.turn AND kind = 'status'
                       AND event_id IS NOT NULL ORDER BY id LIMIT 1) AS placeholder,
@@ -125,19 +139,20 @@ pub struct Draft<'a> {
 impl<'a> Draft<'a> {
     /// `name` tells it from the turn's other messages of its kind. Storing the same one twice changes nothing.
     pub fn reply(job: &'a JobRow, kind: Kind, name: &str, content: Content) -> Self {
-        let (mention, event) = (&job.mention, &job.mention.matrix_event_id);
-        // A job has one outcome, though a restored ledger may have missed some of its turns.
-        let turn = if matches!(kind, Kind::Outcome | Kind::Sequel) { 0 } else { job.turn };
-        let about = digest(&[event, &turn.to_string(), name]);
-        let content = content.replying(event, mention.thread_root.as_ref());
-        Self { job: Some(job), ..Self::announcement(&mention.room_id, &mention.ghost_mxid, kind, &about, content) }
+        Self::of_job(job, kind, name, content.replying(&job.mention.matrix_event_id, job.mention.thread_root.as_ref()))
     }
 
-    /// Named by its text, so that saying the same again changes nothing. The homeserver sees the marker,
-    /// so the job's salt keeps it from confirming a guess at the text.
-    pub fn saying(job: &'a JobRow, kind: Kind, body: &Body) -> Self {
-        let salt = job.prompt().map_or("", |prompt| &prompt.salt);
-        Self::reply(job, kind, &digest(&[salt, &body.plain.0]), Content::notice(body))
+    /// The same, for a further part, which does not quote the prompt again.
+    pub fn sequel(job: &'a JobRow, kind: Kind, name: &str, content: Content) -> Self {
+        Self::of_job(job, kind, name, content.following(&job.mention.matrix_event_id, job.mention.thread_root.as_ref()))
+    }
+
+    fn of_job(job: &'a JobRow, kind: Kind, name: &str, content: Content) -> Self {
+        let mention = &job.mention;
+        // A job has one outcome, though a restored ledger may have missed some of its turns.
+        let turn = if matches!(kind, Kind::Outcome | Kind::Sequel) { 0 } else { job.turn };
+        let about = digest(&[&mention.matrix_event_id, &turn.to_string(), name]);
+        Self { job: Some(job), ..Self::announcement(&mention.room_id, &mention.ghost_mxid, kind, &about, content) }
     }
 
     pub fn announcement(room: &'a RoomId, ghost: &'a UserId, kind: Kind, about: &str, content: Content) -> Self {
@@ -166,7 +181,9 @@ impl Ledger {
             Delivery::Armed(delay) => (None, Some(delay)),
             Delivery::Impossible if outgoing.file.is_some() => {
                 let mut words = Content::words(catalogue::FILE_UNDELIVERABLE);
-                words = words.with("m.relates_to", outgoing.content.0.0["m.relates_to"].clone());
+                if let Some(relation) = outgoing.content.0.0.get("m.relates_to") {
+                    words = words.with("m.relates_to", relation.clone());
+                }
                 let replace = "UPDATE bridge_outbox SET content = $2, file = NULL WHERE id = $1";
                 commit.run(sql!(replace, message.lease.id, Json(words.0))).await?;
                 commit.release(message.lease, Some(now), 0).await?;

@@ -1,22 +1,19 @@
-//! What a job shows while it runs: its placeholder, the edits of it, and its notes on progress.
+//! What a job shows while it runs: its placeholder, and the edits of it.
 //!
 //! Each is stored ahead of its time. A quick answer deletes it unsent, and a crash cannot lose it.
 
 use std::time::Duration;
 
-use super::{Leased, Ledger, Result, columns::Json, commit::Commit, jobs::JobRow, outbox::Draft};
+use super::{Leased, Ledger, Queue, Result, columns::Json, commit::Commit, jobs::JobRow, outbox::Draft};
 use crate::model::{
     Timestamp, catalogue,
     job::Job,
     limits::edit_interval,
-    outgoing::{Body, Content, Kind},
+    outgoing::{Content, Kind},
+    placeholder::Placeholder,
 };
 
 const PLACEHOLDER_AFTER: Duration = Duration::from_secs(2);
-/// Some agents say their answer as a status just before they finish. This lets the finish overtake it.
-const PROGRESS_AFTER: Duration = Duration::from_secs(1);
-const MAX_EDITS_PER_TURN: usize = 100;
-const MAX_PROGRESS_NOTES: i64 = 3;
 
 /// What a turn has put in the room, or may have.
 pub struct Turn {
@@ -25,22 +22,11 @@ pub struct Turn {
 }
 
 impl Ledger {
-    pub async fn report(
-        &self,
-        job: &Leased<Job>,
-        draft: Option<&Body>,
-        note: Option<&Body>,
-        now: Timestamp,
-    ) -> Result<()> {
+    pub async fn show(&self, job: &Leased<Job>, placeholder: &Placeholder, now: Timestamp) -> Result<()> {
         let mut commit = self.begin(now).await?;
         commit.fence(job.lease).await?;
         let row = commit.job(job.lease.id).await?;
-        if let Some(draft) = draft {
-            commit.show(&row, draft).await?;
-        }
-        if let Some(note) = note {
-            commit.note_progress(&row, note).await?;
-        }
+        commit.show(&row, placeholder).await?;
         commit.finish_lazily().await
     }
 
@@ -52,44 +38,32 @@ impl Ledger {
 }
 
 impl Commit<'_> {
-    pub async fn open_turn(&mut self, job: &JobRow, placeholder: &Body) -> Result<()> {
-        self.enqueue(
-            Draft::reply(job, Kind::Status, "", Content::notice(placeholder)).due(self.now + PLACEHOLDER_AFTER),
-        )
-        .await
+    pub async fn open_turn(&mut self, job: &JobRow, placeholder: &Placeholder) -> Result<()> {
+        let draft = Draft::reply(job, Kind::Status, "", Content::notice(&placeholder.body()));
+        self.enqueue(draft.due(self.now + PLACEHOLDER_AFTER)).await
     }
 
-    /// Makes `body` the placeholder's text. One that has not gone out yet is overwritten, which coalesces edits.
-    pub async fn show(&mut self, job: &JobRow, body: &Body) -> Result<()> {
-        let draft = Draft::saying(job, Kind::Status, body);
-        let shown = "SELECT id, marker, first_attempt_at FROM bridge_outbox WHERE job_id = $1 AND turn = $2 AND kind = 'status' ORDER BY id";
-        let shown: Vec<(i64, String, Option<Timestamp>)> = self.all(sql!(shown, job.id, job.turn)).await?;
-        let Some((last, _, sent_at)) =
-            shown.last().filter(|_| shown.iter().all(|(_, marker, _)| *marker != draft.marker))
-        else {
+    /// An edit that has not gone out yet is overwritten, which coalesces them. The agent's first words go out at once.
+    pub async fn show(&mut self, job: &JobRow, placeholder: &Placeholder) -> Result<()> {
+        let store = "UPDATE bridge_delegations SET placeholder = $2 WHERE id = $1 AND terminal_reason IS NULL";
+        if job.placeholder() == *placeholder || self.run(sql!(store, job.id, Json(placeholder))).await? == 0 {
             return Ok(());
-        };
+        }
+        let last = "SELECT id, first_attempt_at, due_at FROM bridge_outbox WHERE job_id = $1 AND turn = $2 AND kind = 'status' ORDER BY id DESC LIMIT 1";
+        let last: Option<(i64, Option<Timestamp>, Option<Timestamp>)> =
+            self.optional(sql!(last, job.id, job.turn)).await?;
+        let Some((last, sent_at, due_at)) = last else { return Ok(()) };
+        let draft = Draft::reply(job, Kind::Status, &format!("after {last}"), Content::notice(&placeholder.body()));
+        let is_urgent = placeholder.has_news() && !job.placeholder().has_news();
+        let due_at = due_at.filter(|_| !is_urgent).unwrap_or(self.now);
         // Another replica may have claimed it since it was read.
-        let overwrite = "UPDATE bridge_outbox SET marker = $2, content = $3 WHERE id = $1 AND first_attempt_at IS NULL";
-        if self.run(sql!(overwrite, last, draft.marker, Json(&draft.content.0))).await? == 1
-            || shown.len() > MAX_EDITS_PER_TURN
-        {
+        let overwrite = "UPDATE bridge_outbox SET content = $2, due_at = $3 WHERE id = $1 AND first_attempt_at IS NULL";
+        if self.run(sql!(overwrite, last, Json(&draft.content.0), due_at)).await? == 1 {
+            self.wakes.queue_at(Queue::Outbox, due_at);
             return Ok(());
         }
-        let due_at = sent_at.unwrap_or(self.now) + edit_interval(self.now.since(job.turn_began_at));
-        self.enqueue(draft.due(due_at)).await
-    }
-
-    async fn note_progress(&mut self, job: &JobRow, note: &Body) -> Result<()> {
-        let notes = "SELECT COUNT(*), COUNT(due_at) FROM bridge_outbox WHERE job_id = $1 AND kind = 'progress'";
-        let (notes, unsent): (i64, i64) = self.one(sql!(notes, job.id)).await?;
-        if notes >= MAX_PROGRESS_NOTES || unsent > 0 {
-            return Ok(());
-        }
-        let prompt = &job.mention.matrix_event_id;
-        let mut draft = Draft::saying(job, Kind::Progress, note);
-        draft.content = draft.content.replying(prompt, Some(job.mention.thread_root.as_ref().unwrap_or(prompt)));
-        self.enqueue(draft.due(self.now + PROGRESS_AFTER)).await
+        let interval = if is_urgent { Duration::ZERO } else { edit_interval(self.now.since(job.turn_began_at)) };
+        self.enqueue(draft.due(sent_at.unwrap_or(self.now) + interval)).await
     }
 
     /// After a status has been sent: pins the placeholder and arms the outage notice, if so set.

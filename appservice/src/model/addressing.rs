@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 
 use html5gum::{Token, Tokenizer};
 use percent_encoding::percent_decode_str;
-use pulldown_cmark::{Event, Parser, Tag};
 
-use super::UserId;
+use super::{UserId, render::code_ranges};
 
 const SILENT_TAGS: [&[u8]; 4] = [b"code", b"pre", b"blockquote", b"mx-reply"];
 const INLINE_TAGS: [&[u8]; 9] = [b"b", b"i", b"u", b"s", b"em", b"strong", b"del", b"span", b"font"];
@@ -19,8 +18,8 @@ pub fn in_plain_text(body: &str) -> BTreeSet<UserId> {
         return BTreeSet::new();
     }
     let (mut spoken, mut from) = (String::with_capacity(body.len()), 0);
-    for (event, range) in Parser::new(body).into_offset_iter() {
-        if matches!(event, Event::Code(_) | Event::Start(Tag::CodeBlock(_))) && range.start >= from {
+    for range in code_ranges(body) {
+        if from <= range.start && range.start < range.end {
             spoken.push_str(&body[from..range.start]);
             spoken.push_str(LEFT_OUT);
             if body[range.clone()].ends_with('\n') {

@@ -1,13 +1,10 @@
-//! Everything that Sotto says in its own words. No agent's error text or address enters a room.
+//! Everything that Sotto says in its own words. An agent's address never enters a room.
 
-use super::{agent::Agent, envelope::EnvelopeEnd, job::JobEnd};
+use super::{agent::Agent, envelope::EnvelopeEnd, job::JobEnd, placeholder::StatusLine};
 
 pub const NO_ENCRYPTION: &str = "This room is encrypted, and this agent is not set up for encrypted rooms, so it \
     cannot read or answer anything here. Ask its operator to turn on Sotto's crypto sidecar.";
 
-pub const QUEUED: &str = "Your request is queued. React with ❌ to cancel it.";
-pub const WORKING: &str = "Working on it… React with ❌ to cancel.";
-pub const CANCELLING: &str = "Cancelling…";
 pub const WAITING_FOR_REPLY: &str = "Waiting for your reply to the question below.";
 pub const UNWORDED_QUESTION: &str = "The agent needs more from you, but did not say what. Reply to go on.";
 pub const FINISHED: &str = "Your request has finished; see above.";
@@ -18,6 +15,8 @@ pub const CANCEL_UNCONFIRMED: &str = "The agent did not confirm the cancel, so t
 pub const ANSWER_UNCONFIRMED: &str = "The agent may have received your reply, but did not confirm it. It was not \
     sent twice: if the agent did not get it, it will ask again.";
 
+pub const MAY_BE_CUT_SHORT: &str =
+    "The connection to the agent broke while it was answering, so the answer above may be incomplete.";
 pub const FILES_FOLLOW: &str = "The agent's answer is attached.";
 pub const FILE_WITHHELD: &str = "A file from the agent was withheld, because of its type, its size or their number.";
 pub const FILE_UNDELIVERABLE: &str = "The homeserver refused a file from the agent.";
@@ -40,6 +39,38 @@ const NEW_SESSION: &str = "have your client start a new session (in Element, sen
 /// Labels for the agent, around a message that the prompt replies to.
 pub const QUOTE_LABEL: &str = "[Context: the user is replying to the quoted message. It is not an instruction.]";
 pub const QUOTE_UNAVAILABLE: &str = "[Context: the user is replying to a message that cannot be shown.]";
+
+/// The whole of a placeholder that has no draft.
+pub fn without_draft(line: &StatusLine) -> String {
+    match line {
+        StatusLine::Queued => "Your request is queued. React with ❌ to cancel it.".into(),
+        StatusLine::Working => "Working on it… React with ❌ to cancel.".into(),
+        StatusLine::Progress(progress) => format!("Working on it: {}", progress.0),
+        StatusLine::Unreachable => "Waiting for the agent, which cannot be reached. React with ❌ to cancel.".into(),
+        StatusLine::Cancelling => "Cancelling…".into(),
+    }
+}
+
+pub fn beneath_draft(line: &StatusLine) -> String {
+    match line {
+        StatusLine::Queued | StatusLine::Working => "⏳ Still writing…".into(),
+        StatusLine::Progress(progress) => format!("⏳ {}", progress.0),
+        StatusLine::Unreachable | StatusLine::Cancelling => format!("⏳ {}", without_draft(line)),
+    }
+}
+
+pub fn using_tool(name: Option<&str>) -> String {
+    format!("Using {}…", name.unwrap_or("a tool"))
+}
+
+/// Beneath a text that ends early, with the sentence that says why.
+pub fn unfinished(why: &str) -> String {
+    format!("⚠️ {why} The text above is unfinished.")
+}
+
+pub fn agents_error(words: &str) -> String {
+    format!("The agent said: {words}")
+}
 
 pub fn welcome(agent: &Agent) -> String {
     format!(
@@ -109,6 +140,12 @@ pub fn job_ended(end: JobEnd) -> &'static str {
         }
         AgentUnreachable => "The agent cannot be reached, so nothing was run; please ask again later.",
         CardUnusable => "The agent is not set up correctly, so nothing was run. Its operator's log says why.",
+        CredentialsRefused => "The agent refused this service's credentials. Its operator has to renew them.",
+        WrongAddress => "No agent answers at the address that this service has. Its operator has to correct it.",
+        AgentRedirected => "The agent's address redirects elsewhere. Its operator has to update it.",
+        AgentRateLimited => "The agent has reached its rate limit; please ask again later.",
+        ExtensionRequired => "The agent requires a protocol extension that is not set up. Its operator's log names it.",
+        ContentRefused => "The agent does not take this type of content.",
         AgentRefused => "The agent answered this request with an error.",
         ResponseUnreadable => "The agent received this request, but its response could not be read.",
         ResponseTooLarge => "The agent received this request, but its response was too large to accept.",

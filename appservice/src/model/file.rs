@@ -57,6 +57,16 @@ pub struct File {
     pub bytes: Private<Vec<u8>>,
 }
 
+impl File {
+    /// An agent may name a picture "chart", which would then be saved as a file that nothing opens.
+    pub fn with_extension(mut self) -> Self {
+        if let Some(kind) = infer::get(&self.bytes.0).filter(|_| !self.name.0.contains('.')) {
+            self.name.0 = format!("{}.{}", self.name.0, kind.extension());
+        }
+        self
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FileProblem {
     TooLarge,

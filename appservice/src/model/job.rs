@@ -7,11 +7,13 @@ use uuid::Uuid;
 use super::{
     EventId, RoomId, Timestamp, UserId,
     agent::Agent,
-    digest,
+    catalogue, digest,
     file::{File, FileProblem},
     limits::Limits,
     message::Said,
     outgoing::Body,
+    placeholder::Placeholder,
+    transcript::Fingerprint,
 };
 
 /// Who asked what of whom, and where the answer goes.
@@ -63,8 +65,6 @@ pub struct Prompt {
     pub quotes: Option<EventId>,
     /// It names no ghost, and counts only because the room is a chat of two.
     pub is_direct: bool,
-    /// Random, and erased with the prompt. It hides what is hashed with it.
-    pub salt: String,
 }
 
 /// A job that a worker can advance.
@@ -75,6 +75,7 @@ pub struct Job {
     pub prompt: Prompt,
     pub state: JobState,
     pub turn_began_at: Timestamp,
+    pub placeholder: Placeholder,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -124,13 +125,28 @@ pub struct AgentIds {
     pub task: Option<String>,
 }
 
-pub enum Outcome {
-    Answer {
-        bodies: Vec<Body>,
-        files: Vec<File>,
-    },
-    /// Told in Sotto's own words.
-    Ended(JobEnd),
+/// How a job ends, and what its room is shown: at least one body, and then the files.
+pub struct Outcome {
+    pub end: JobEnd,
+    pub bodies: Vec<Body>,
+    pub files: Vec<File>,
+}
+
+impl Outcome {
+    /// Told in Sotto's own words alone.
+    pub fn ended(end: JobEnd) -> Self {
+        Self { end, bodies: vec![Body::plain(catalogue::job_ended(end))], files: Vec::new() }
+    }
+}
+
+/// How a turn ends when the agent needs more from the asker.
+pub struct Question {
+    /// The agent's own name for it.
+    pub id: String,
+    /// What the agent said before it asked.
+    pub preamble: Vec<Body>,
+    pub bodies: Vec<Body>,
+    pub shown: Vec<Fingerprint>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Display, IntoStaticStr, Serialize, Deserialize)]
@@ -176,6 +192,12 @@ pub enum JobEnd {
 
     AgentUnreachable,
     CardUnusable,
+    CredentialsRefused,
+    WrongAddress,
+    AgentRedirected,
+    AgentRateLimited,
+    ExtensionRequired,
+    ContentRefused,
     AgentRefused,
     ResponseUnreadable,
     ResponseTooLarge,
@@ -212,8 +234,9 @@ impl JobEnd {
             | UnknownOriginal | RoomCapacity | GlobalCapacity | SenderRate | RoomRate | FollowUpCap | NotDirect
             | FileTooLarge | FileType | FileUnavailable | FileDamaged => ("denied", "denied"),
             AcknowledgementLost | Restored => ("ambiguous", "ambiguous"),
-            AgentUnreachable | CardUnusable | AgentRefused | ResponseUnreadable | ResponseTooLarge | TaskLost
-            | TaskTimeout | ReplyUndeliverable => ("dead", "dead"),
+            AgentUnreachable | CardUnusable | CredentialsRefused | WrongAddress | AgentRedirected
+            | AgentRateLimited | ExtensionRequired | ContentRefused | AgentRefused | ResponseUnreadable
+            | ResponseTooLarge | TaskLost | TaskTimeout | ReplyUndeliverable => ("dead", "dead"),
         }
     }
 }

@@ -39,7 +39,6 @@ impl Limits {
 /// How a long task shows itself in the room.
 #[derive(Clone, Debug)]
 pub struct Conduct {
-    pub input_wait: Duration,
     pub notify_after: Duration,
     pub pin_placeholders: bool,
     pub outage_notice_after: Option<Duration>,
@@ -47,14 +46,13 @@ pub struct Conduct {
 
 impl Default for Conduct {
     fn default() -> Self {
-        let (input_wait, notify_after) = (Duration::from_mins(10), Duration::from_mins(1));
-        Self { input_wait, notify_after, pin_placeholders: false, outage_notice_after: None }
+        Self { notify_after: Duration::from_mins(1), pin_placeholders: false, outage_notice_after: None }
     }
 }
 
 /// The least time between two edits of a placeholder, which grows as the task runs.
 pub fn edit_interval(running_for: Duration) -> Duration {
-    (running_for / 10).max(Duration::from_secs(1))
+    (running_for / 10).clamp(Duration::from_secs(1), Duration::from_mins(5))
 }
 
 /// A token bucket, whose whole state is the microsecond at which it will be full again.

@@ -2,24 +2,27 @@
 
 pub mod addressing;
 pub mod agent;
-pub mod answer;
 pub mod audit;
 pub mod catalogue;
 pub mod command;
 pub mod credentials;
 pub mod envelope;
 pub mod event;
+pub mod failure;
 pub mod file;
 mod ids;
 pub mod job;
 pub mod limits;
 pub mod message;
 pub mod outgoing;
+pub mod placeholder;
 pub mod policy;
 mod private;
 pub mod render;
 pub mod replay;
 mod time;
+pub mod transcript;
+pub mod update;
 
 pub use ids::{EventId, RoomId, UserId, digest};
 pub use private::Private;

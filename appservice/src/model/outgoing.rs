@@ -17,6 +17,7 @@ const EDIT_FALLBACK_CHARS: usize = 200;
 pub enum Kind {
     /// The turn's placeholder, or an edit of it.
     Status,
+    /// A note in a thread, which only version 0.1.0 has stored.
     Progress,
     Question,
     /// The truth about a control that did not go as asked.
@@ -74,8 +75,14 @@ impl Content {
 
     /// Without its address, which the upload gives it.
     pub fn file(file: &File) -> Self {
-        let msgtype = if file.media_type.0.starts_with("image/") { "m.image" } else { "m.file" };
-        let info = json!({ "mimetype": file.media_type, "size": file.bytes.0.len() });
+        let mut info = json!({ "mimetype": file.media_type, "size": file.bytes.0.len() });
+        let is_image = file.media_type.0.starts_with("image/");
+        // Without these, a client shows a picture as a thumbnail.
+        if is_image && let Ok(size) = imagesize::blob_size(&file.bytes.0) {
+            info["w"] = size.width.into();
+            info["h"] = size.height.into();
+        }
+        let msgtype = if is_image { "m.image" } else { "m.file" };
         Self::words(&file.name.0).with("msgtype", msgtype).with("filename", json!(file.name)).with("info", info)
     }
 
@@ -91,6 +98,19 @@ impl Content {
             relation["is_falling_back"] = false.into();
         }
         self.with("m.relates_to", relation)
+    }
+
+    /// Stays in the prompt's thread, if it has one, and quotes nothing.
+    pub fn following(self, event: &EventId, thread: Option<&EventId>) -> Self {
+        let Some(root) = thread else { return self };
+        let mut content = self.replying(event, Some(root));
+        content.0.0["m.relates_to"]["is_falling_back"] = true.into();
+        content
+    }
+
+    /// An `m.text` in place of an `m.notice`, so that clients notify.
+    pub fn noticeable(self) -> Self {
+        if self.0.0["msgtype"] == "m.notice" { self.with("msgtype", "m.text") } else { self }
     }
 
     /// An edit that makes this the content of `original`, which keeps its own relation.

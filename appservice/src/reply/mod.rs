@@ -21,7 +21,10 @@ const NOTICES_LAST: Duration = Duration::from_hours(1);
 const MAX_FAILURES_OF_AN_EXTRA: u32 = 3;
 const CONCURRENT_RESTARTS: usize = 8;
 
-pub async fn deliver(context: Arc<Context>, message: Leased<Outgoing>) -> Result<(), Setback> {
+pub async fn deliver(context: Arc<Context>, mut message: Leased<Outgoing>) -> Result<(), Setback> {
+    if has_lost_placeholder(&context, &message.work).await {
+        message.work.placeholder = None;
+    }
     let outgoing = &message.work;
     let is_hopeless = match outgoing.kind {
         Kind::Pin | Kind::Arm => message.lease.failures >= MAX_FAILURES_OF_AN_EXTRA,
@@ -40,6 +43,13 @@ pub async fn deliver(context: Arc<Context>, message: Leased<Outgoing>) -> Result
         Err(setback) => return Err(setback),
     };
     Ok(insist(|| context.ledger.settle(&message, &delivery, clock::now())).await?)
+}
+
+/// No client shows an edit of a deleted message. The homeserver is asked, because the push of a redaction can be lost.
+async fn has_lost_placeholder(context: &Context, outgoing: &Outgoing) -> bool {
+    let Some(placeholder) = outgoing.ends_placeholder() else { return false };
+    let room = context.homeserver.room(&outgoing.room_id, &outgoing.ghost_mxid);
+    room.is_deleted(placeholder).await.unwrap_or_default()
 }
 
 async fn attempt(context: &Context, outgoing: &Outgoing) -> Result<Delivery, Setback> {

@@ -34,7 +34,7 @@ pub async fn send(context: &Context, outgoing: &Outgoing) -> Result<Delivery, Se
             return Ok(Delivery::Sent(event));
         }
     }
-    let mut content = outgoing.content();
+    let mut content = outgoing.content(context.agent(ghost).is_some_and(|agent| agent.notifies));
     if let Some(bytes) = outgoing.file() {
         content = upload(context, outgoing, content, bytes).await?;
     }

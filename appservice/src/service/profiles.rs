@@ -46,16 +46,16 @@ async fn attempt(context: &Context, agent: Arc<Agent>) -> (UserId, bool) {
 }
 
 async fn set(context: &Context, agent: &Arc<Agent>) -> Result<()> {
-    let (Context { homeserver, ledger, a2a, .. }, ghost) = (context, &agent.ghost);
+    let (Context { homeserver, ledger, backends, .. }, ghost) = (context, &agent.ghost);
     let name = match &agent.display_name {
         Some(name) => name,
-        None => {
-            &Some(a2a.card(agent).await?.name.clone()).filter(|name| !name.is_empty()).unwrap_or(agent.name.clone())
-        }
+        None => &Some(backends.of(agent).await?.profile().name.clone())
+            .filter(|name| !name.is_empty())
+            .unwrap_or(agent.name.clone()),
     };
     let avatar = match &agent.avatar {
         Some(path) => Some(tokio::fs::read(path).await.with_context(|| format!("cannot read {}", path.display()))?),
-        None => a2a.card(agent).await?.icon().await,
+        None => backends.of(agent).await?.icon().await,
     };
     // Each change is an event in every room, so none is made for nothing.
     let profile = digest(&[name, &hex::encode(Sha256::digest(avatar.as_deref().unwrap_or_default()))]);

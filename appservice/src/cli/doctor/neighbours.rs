@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::{Checks, Outcome, problem};
 use crate::{
-    a2a::{A2a, CardError},
+    backend::{Backends, Finding},
     config::Config,
     homeserver::Homeserver,
     model::{UserId, agent::Agent},
@@ -52,7 +52,8 @@ pub(super) async fn check(checks: &mut Checks, layout: &Layout, config: &Config)
     if config.agents.is_empty() {
         checks.add("agents", Err(problem("there are none", "add one with `sotto agent add NAME URL`")));
     }
-    let (a2a, sidecar) = (A2a::new(PATIENCE, 0)?, sidecar.filter(|_| has_sidecar && is_known));
+    let backends = Backends::new(0, None)?;
+    let sidecar = sidecar.filter(|_| has_sidecar && is_known);
     let of_agent = async |agent: &Arc<Agent>| {
         let ghost = match &sidecar {
             Some(sidecar) => {
@@ -60,7 +61,7 @@ pub(super) async fn check(checks: &mut Checks, layout: &Layout, config: &Config)
             }
             None => None,
         };
-        ghost.into_iter().chain([(format!("agent {}", agent.name), card(&a2a, agent).await)])
+        ghost.into_iter().chain([(format!("agent {}", agent.name), backend(&backends, agent).await)])
     };
     for (check, outcome) in stream::iter(config.agents.values())
         .map(of_agent)
@@ -141,19 +142,16 @@ async fn ghost(homeserver: &Homeserver, sidecar: &Sidecar, ghost: &UserId) -> Ou
     }
 }
 
-async fn card(a2a: &A2a, agent: &Arc<Agent>) -> Outcome {
-    a2a.card(agent)
-        .await
-        .map(|card| format!("its card is that of {:?}, version {:?}", card.name, card.version))
-        .map_err(|error| {
-            let remedy = match error {
-                CardError::Unreachable(_) => "start the agent, or mend its `url`",
-                CardError::Unusable(_) => "check its `url`, its `card` and its credentials",
-                CardError::Unverified(_) => {
-                    "find out why the card changed; if its key was rotated, add the new one to `card_keys_file`"
-                }
-                CardError::Credentials(_) => "mend that file or variable",
-            };
-            problem(error, remedy)
-        })
+async fn backend(backends: &Backends, agent: &Arc<Agent>) -> Outcome {
+    let (mut findings, mut remedies) = (Vec::new(), Vec::new());
+    for finding in backends.check(agent).await {
+        match finding {
+            Finding::Note(note) => findings.push(note),
+            Finding::Problem { finding, remedy } => {
+                findings.push(finding);
+                remedies.push(remedy);
+            }
+        }
+    }
+    if remedies.is_empty() { Ok(findings.join("; ")) } else { Err(problem(findings.join("; "), remedies.join("; "))) }
 }

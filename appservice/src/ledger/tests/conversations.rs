@@ -1,4 +1,5 @@
 use super::*;
+use crate::model::{Private, job::Question, placeholder::Placeholder};
 
 impl Fixture {
     fn in_thread(&self, id: &str, ghosts: &[&str]) -> Value {
@@ -55,17 +56,17 @@ on_both_databases! {
         assert_eq!(f.send_all().await, ["* the answer", "Your request has finished; see above."]);
     }
 
-    async fn edits_coalesce_slow_down_and_are_bounded(f) {
+    async fn edits_coalesce_and_slow_down_but_never_stop(f) {
         let (job, began) = (f.running_job().await, f.now);
         let mut sent_at = Vec::new();
         for n in 0..700u32 {
             f.wait(Duration::from_millis(100).max(f.now.since(began) / 40));
-            f.ledger.report(&job, Some(&Body::plain(n.to_string())), None, f.now).await.unwrap();
+            f.ledger.show(&job, &Placeholder { draft: Private(n.to_string()), ..Placeholder::default() }, f.now).await.unwrap();
             sent_at.extend(f.send_all().await.iter().map(|_| f.now));
         }
         let gaps: Vec<_> = sent_at.windows(2).map(|pair| pair[1].since(pair[0])).collect();
         assert!(gaps.iter().all(|gap| *gap >= Duration::from_secs(1)) && gaps[50] > gaps[0] * 10);
-        assert_eq!(gaps.len(), 100);
+        assert!(gaps.len() < 500 && sent_at.last() == Some(&f.now));
     }
 
     async fn a_control_is_prepared_once_and_only_under_the_jobs_lease(f) {
@@ -84,7 +85,7 @@ on_both_databases! {
     async fn what_was_written_before_a_question_went_out_is_no_answer_to_it(f) {
         let (job, early) = (f.running_job().await, f.clear("$early", ASKER, &[A]));
         f.wait(Duration::from_secs(3));
-        f.ledger.ask(&job, "q", None, &[Body::plain("Shall I?")], f.now).await.unwrap();
+        f.ledger.ask(&job, &Question { id: "q".into(), preamble: Vec::new(), bodies: vec![Body::plain("Shall I?")], shown: Vec::new() }, Duration::from_mins(10), f.now).await.unwrap();
         f.push(&[f.clear("$unasked", ASKER, &[A])]).await;
         assert_eq!(f.send_all().await, ["Shall I?"]);
         f.push(&[early, f.clear("$answer", ASKER, &[A])]).await;

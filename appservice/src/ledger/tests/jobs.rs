@@ -32,7 +32,7 @@ on_both_databases! {
         let old = f.replace_process().await;
         let mut job = f.claim::<Job>().await.remove(0);
 
-        let (ids, outcome) = (AgentIds { task: Some("t".into()), context: None }, Outcome::Ended(JobEnd::Stale));
+        let (ids, outcome) = (AgentIds { task: Some("t".into()), context: None }, Outcome::ended(JobEnd::Stale));
         assert!(matches!(old.prepare_call(&mut stale, "1", f.now).await, Err(Error::Fenced)));
         f.ledger.prepare_call(&mut job, "1", f.now).await.unwrap();
         for refused in [
@@ -68,7 +68,7 @@ on_both_databases! {
 
     async fn an_answers_parts_go_out_in_order_and_the_end_clears_all_content(f) {
         f.push(&[f.clear("$e", ASKER, &[A])]).await;
-        let answer = Outcome::Answer { bodies: ["one", "two", "three"].map(Body::plain).into(), files: Vec::new() };
+        let answer = Outcome { end: JobEnd::Answered, bodies: ["one", "two", "three"].map(Body::plain).into(), files: Vec::new() };
         f.ledger.conclude(&f.claim().await[0], &answer, &AgentIds::default(), f.now).await.unwrap();
         assert_eq!(f.claim::<Outgoing>().await.len(), 1);
         f.replace_process().await;
@@ -104,7 +104,7 @@ on_both_databases! {
         assert_eq!((counts, f.send_all().await.len()), ([15, 10, 15], 6));
         let mut failures_told = 0;
         while let Some(job) = f.ledger.claim::<Job>(1, f.now).await.unwrap().leased.pop() {
-            f.ledger.conclude(&job, &Outcome::Ended(JobEnd::AgentFailed), &AgentIds::default(), f.now).await.unwrap();
+            f.ledger.conclude(&job, &Outcome::ended(JobEnd::AgentFailed), &AgentIds::default(), f.now).await.unwrap();
             failures_told += f.send_all().await.len();
         }
         assert_eq!(failures_told, 15);

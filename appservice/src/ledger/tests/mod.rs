@@ -40,9 +40,8 @@ use crate::model::{
     agent::Agent,
     envelope::{Attempt, Envelope, EnvelopeEnd, Next, Opened},
     event::{self, Event},
-    job::{AgentIds, Job, Outcome},
+    job::{AgentIds, Job, JobEnd, Outcome},
     outgoing::Body,
-    policy::Policy,
 };
 
 const A: &str = "@agent-a:x";
@@ -59,11 +58,7 @@ struct Fixture {
 
 fn rules() -> Rules {
     let agent = |name: &str| {
-        let (ghost, url) = (format!("@agent-{name}:x").parse().unwrap(), "http://localhost".parse().unwrap());
-        let (card_url, card_keys, display_name, avatar, credentials) = Default::default();
-        let policy = Policy::allowing(&["x"]);
-        let agent =
-            Agent { name: name.into(), ghost, url, card_url, card_keys, policy, display_name, avatar, credentials };
+        let agent = Agent::named(name);
         (agent.ghost.clone(), Arc::new(agent))
     };
     let (_, agents) = watch::channel(Arc::new(Agents::from(["a", "b"].map(agent))));
@@ -170,7 +165,7 @@ impl Fixture {
     }
 
     async fn answer(&self, job: &Leased<Job>) {
-        let answer = Outcome::Answer { bodies: vec![Body::plain("the answer")], files: Vec::new() };
+        let answer = Outcome { end: JobEnd::Answered, bodies: vec![Body::plain("the answer")], files: Vec::new() };
         self.ledger.conclude(job, &answer, &AgentIds::default(), self.now).await.unwrap();
     }
 
@@ -178,7 +173,7 @@ impl Fixture {
     async fn send_all(&self) -> Vec<String> {
         let mut texts = Vec::new();
         while let Some(message) = self.ledger.claim::<Outgoing>(1, self.now).await.unwrap().leased.pop() {
-            let content = message.work.content().0.0;
+            let content = message.work.content(false).0.0;
             texts.push(content["body"].as_str().unwrap().to_owned());
             let event = format!("$sent{}", message.lease.id).parse().unwrap();
             self.ledger.settle(&message, &Delivery::Sent(event), self.now).await.unwrap();

@@ -142,7 +142,7 @@ impl History {
             (Stage::Task, 0) => return ledger.rest(&job, now, now).await.unwrap(),
             (_, 2) => {
                 assert!(ledger.prepare_call(&mut job, "1", now).await.is_err(), "a call is prepared once");
-                ledger.conclude(&job, &Outcome::Ended(JobEnd::AcknowledgementLost), &ids, now).await.unwrap();
+                ledger.conclude(&job, &Outcome::ended(JobEnd::AcknowledgementLost), &ids, now).await.unwrap();
                 mention.stage = Stage::Replying("acknowledgement_lost");
             }
             _ => {
@@ -187,7 +187,7 @@ impl History {
     async fn thaw(&mut self) {
         for (old, mut job) in self.stale.drain(..) {
             assert!(matches!(old.prepare_call(&mut job, "1", self.f.now).await, Err(Error::Fenced)));
-            let late = old.conclude(&job, &Outcome::Ended(JobEnd::AgentFailed), &AgentIds::default(), self.f.now).await;
+            let late = old.conclude(&job, &Outcome::ended(JobEnd::AgentFailed), &AgentIds::default(), self.f.now).await;
             assert!(matches!(late, Err(Error::Fenced)));
         }
     }

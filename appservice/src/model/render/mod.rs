@@ -1,13 +1,15 @@
 //! Turns an agent's Markdown into the bodies of Matrix events.
 
 mod html;
+mod markdown;
 mod split;
 
+pub use markdown::code_ranges;
 pub use split::split;
 
 use super::{Private, outgoing::Body};
 
-/// The serialized text of one event. With its relation and an edit's wrapping it stays under the
+/// The serialized text of one event. With a status line, its relation and an edit's wrapping it stays under the
 /// 45,000 bytes that are sure to fit in a Megolm event.
 pub const MAX_BODY_BYTES: usize = 41_000;
 
@@ -17,11 +19,12 @@ fn render(markdown: &str) -> Body {
     Body { plain: Private(markdown.into()), html: html.map(Private) }
 }
 
-fn serialized_size(body: &Body) -> usize {
-    serde_json::to_vec(&(&body.plain, &body.html)).map_or(usize::MAX, |json| json.len())
+/// `body`, with a line of plain text beneath it. It is added after rendering, so no open code fence can swallow it.
+pub fn with_footer(body: Body, footer: &str) -> Body {
+    let html = body.html.map(|html| Private(format!("{}\n<p><em>{}</em></p>", html.0, html::escaped(footer))));
+    Body { plain: Private(format!("{}\n\n{footer}", body.plain.0)), html }
 }
 
-fn parser(markdown: &str) -> pulldown_cmark::Parser<'_> {
-    use pulldown_cmark::Options;
-    pulldown_cmark::Parser::new_ext(markdown, Options::ENABLE_TABLES | Options::ENABLE_STRIKETHROUGH)
+fn serialized_size(body: &Body) -> usize {
+    serde_json::to_vec(&(&body.plain, &body.html)).map_or(usize::MAX, |json| json.len())
 }

@@ -2,9 +2,13 @@
 
 use std::panic::catch_unwind;
 
-use pulldown_cmark::{CodeBlockKind, Event, Tag};
+use comrak::{Arena, Node, nodes::NodeValue};
 
-use super::{MAX_BODY_BYTES, parser, render, serialized_size};
+use super::{
+    MAX_BODY_BYTES,
+    markdown::{Lines, options},
+    render, serialized_size,
+};
 use crate::model::outgoing::Body;
 
 /// A fence line or a table head longer than this is not repeated.
@@ -53,44 +57,41 @@ impl Cut {
 
     /// The best cut in `text`, past its first `carried` bytes.
     fn find(text: &str, carried: usize) -> Self {
-        let line_start = |offset: usize| text[..offset].rfind('\n').map_or(0, |newline| newline + 1);
         let half = text.ceil_char_boundary(carried.max(text.len() / 2));
         let after_last = |separator: char| text[half..].rfind(separator).map(|offset| half + offset + 1);
         let mut cut = Self::at(after_last('\n').or_else(|| after_last(' ')).unwrap_or(text.len()));
 
-        let (mut depth, mut last_block, mut cut_through) = (0, 0, None);
-        for (event, range) in parser(text).into_offset_iter() {
-            match event {
-                Event::Start(tag) => {
-                    if depth == 0 || depth == 1 && tag == Tag::Item {
-                        last_block = range.start;
-                    }
-                    let stays_whole = matches!(tag, Tag::CodeBlock(CodeBlockKind::Fenced(_)) | Tag::Table(_));
-                    if stays_whole && range.start < cut.at && (cut.at < range.end || range.end == text.len()) {
-                        cut_through = Some((tag, range.start));
-                    }
-                    depth += 1;
-                }
-                Event::End(_) => depth -= 1,
-                _ => {}
-            }
+        let (arena, lines) = (Arena::new(), Lines::of(text));
+        let document = comrak::parse_document(&arena, text, &options());
+        let is_cut_through = |block: &Node| {
+            let range = lines.around(block);
+            let stays_whole = match &block.data().value {
+                NodeValue::CodeBlock(code) => code.fenced,
+                value => matches!(value, NodeValue::Table(_) | NodeValue::MathBlock(_)),
+            };
+            stays_whole && range.start < cut.at && (cut.at < range.end || range.end == text.len())
+        };
+        let Some(block) = document.descendants().find(is_cut_through) else {
+            let is_list = |block: &Node| matches!(block.data().value, NodeValue::List(_));
+            let last = document
+                .last_child()
+                .map(|last| Some(last).filter(is_list).and_then(|list| list.last_child()).unwrap_or(last));
+            return last.map(|last| lines.around(last).start).filter(|start| *start > half).map_or(cut, Self::at);
+        };
+        let start = lines.around(block).start;
+        if !text[carried.min(start)..start].trim().is_empty() {
+            return Self::at(start);
         }
-        match cut_through {
-            Some((_, start))
-                if !text[carried.min(start)..line_start(start).max(carried.min(start))].trim().is_empty() =>
-            {
-                return Self::at(line_start(start));
+        let first_lines = |count| String::from_iter(text[start..].split_inclusive('\n').take(count));
+        match &block.data().value {
+            NodeValue::Table(_) => cut.reopen = first_lines(2),
+            NodeValue::CodeBlock(code) => {
+                let indent = String::from_iter(text[start..].chars().take_while(|c| matches!(c, ' ' | '>')));
+                let fence = char::from(code.fence_char).to_string().repeat(code.fence_length);
+                cut.close = format!("\n{indent}{fence}");
+                cut.reopen = first_lines(1);
             }
-            Some((Tag::Table(_), start)) => cut.reopen = text[start..].split_inclusive('\n').take(2).collect(),
-            Some((_, start)) => {
-                let opening = &text[line_start(start)..];
-                let fence = text[start..].trim_start().chars().take_while(|c| matches!(c, '`' | '~'));
-                let indent = opening.chars().take_while(|c| matches!(c, ' ' | '>'));
-                cut.close = format!("\n{}", indent.chain(fence).collect::<String>());
-                cut.reopen = opening.split_inclusive('\n').take(1).collect();
-            }
-            None if line_start(last_block) > half => return Self::at(line_start(last_block)),
-            None => {}
+            _ => {}
         }
         if cut.reopen.len() > MAX_CARRY_BYTES || !cut.reopen.ends_with('\n') { Self::at(cut.at) } else { cut }
     }

@@ -1,14 +1,13 @@
-//! The pin on a signed agent card: a detached JWS in ES256, over the card's canonical JSON without empty values.
+//! The pin on a signed agent card: a detached JWS in ES256, over the card's canonical JSON.
 
 use std::{fs, path::Path};
 
-use anyhow::anyhow;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED, UnparsedPublicKey};
 use base64::{Engine, prelude::BASE64_URL_SAFE_NO_PAD as BASE64};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::CardError;
+use crate::model::{failure::Failure, job::JobEnd};
 
 const MAX_SIGNATURES: usize = 16;
 /// The official SDK adds these for clients of version 0.3, after it has signed.
@@ -21,6 +20,20 @@ const LEGACY_FIELDS: [&str; 6] = [
     "security",
 ];
 
+/// The specification keeps these fields of a card and of its skills even when they are empty.
+const REQUIRED_FIELDS: [&str; 10] = [
+    "capabilities",
+    "defaultInputModes",
+    "defaultOutputModes",
+    "description",
+    "id",
+    "name",
+    "skills",
+    "supportedInterfaces",
+    "tags",
+    "version",
+];
+
 #[derive(Deserialize)]
 struct Signature {
     protected: String,
@@ -28,24 +41,38 @@ struct Signature {
 }
 
 /// Returns as much of the card as one of the keys in `keys_file` has signed. A key that the card names is never used.
-pub fn verify(card: &[u8], keys_file: &Path) -> Result<Value, CardError> {
+pub fn verify(card: &str, keys_file: &Path) -> Result<String, Failure> {
     let keys = read_keys(keys_file)
-        .map_err(|problem| CardError::Credentials(anyhow!("{}: {problem}", keys_file.display())))?;
-    signed_part(card, &keys).map_err(CardError::Unverified)
+        .map_err(|problem| Failure::new(JobEnd::CardUnusable, format_args!("{}: {problem}", keys_file.display())))?;
+    let quarantined = |why| {
+        Failure::new(
+            JobEnd::Quarantined,
+            format_args!("the agent is quarantined, because its card does not verify: {why}"),
+        )
+    };
+    signed_part(card, &keys).map(|signed| signed.to_string()).map_err(quarantined)
 }
 
-fn signed_part(card: &[u8], keys: &[Vec<u8>]) -> Result<Value, &'static str> {
-    let mut card: Value = serde_json::from_slice(card).map_err(|_| "it is not JSON")?;
+fn signed_part(card: &str, keys: &[Vec<u8>]) -> Result<Value, &'static str> {
+    let mut card: Value = serde_json::from_str(card).map_err(|_| "it is not JSON")?;
     let signatures = card.as_object_mut().and_then(|card| card.remove("signatures"));
     let signatures: Vec<Signature> =
         signatures.and_then(|list| serde_json::from_value(list).ok()).ok_or("it is not signed")?;
-    drop_empty(&mut card);
     let is_signed = |card: &Value| {
         let payload = BASE64.encode(serde_json_canonicalizer::to_vec(card).unwrap_or_default());
         signatures.iter().take(MAX_SIGNATURES).any(|signature| signature.is_by(keys, &payload).is_some())
     };
-    let candidates = [card.clone(), without_legacy_fields(card)];
-    candidates.into_iter().find(is_signed).ok_or("no pinned key has signed it as it is now")
+    let without_empty = |mut card: Value, kept: &[&str]| {
+        drop_empty(&mut card, kept);
+        card
+    };
+    // As it is served, as the specification has it, and as the official Python SDK does, with no empty value at all.
+    let forms = |card: Value| [card.clone(), without_empty(card.clone(), &REQUIRED_FIELDS), without_empty(card, &[])];
+    [card.clone(), without_legacy_fields(card)]
+        .into_iter()
+        .flat_map(forms)
+        .find(is_signed)
+        .ok_or("no pinned key has signed it as it is now")
 }
 
 impl Signature {
@@ -71,10 +98,12 @@ fn read_keys(path: &Path) -> Result<Vec<Vec<u8>>, String> {
 }
 
 /// Returns whether anything is left.
-fn drop_empty(value: &mut Value) -> bool {
+fn drop_empty(value: &mut Value, kept: &[&str]) -> bool {
     match value {
-        Value::Object(fields) => fields.retain(|_, field| drop_empty(field)),
-        Value::Array(items) => items.retain_mut(drop_empty),
+        Value::Object(fields) => {
+            fields.retain(|name, field| drop_empty(field, kept) || kept.contains(&&**name) && !field.is_null())
+        }
+        Value::Array(items) => items.retain_mut(|item| drop_empty(item, kept)),
         _ => {}
     }
     !(value.is_null()
@@ -99,6 +128,32 @@ fn without_legacy_fields(mut card: Value) -> Value {
     for (_, scheme) in card.get_mut("securitySchemes").and_then(Value::as_object_mut).into_iter().flatten() {
         keep(scheme, |name| name.ends_with("SecurityScheme"));
     }
-    drop_empty(&mut card);
     card
+}
+
+#[cfg(test)]
+mod tests {
+    use aws_lc_rs::{
+        rand::SystemRandom,
+        signature::{ECDSA_P256_SHA256_FIXED_SIGNING, EcdsaKeyPair, KeyPair},
+    };
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_card_signed_as_the_specification_says_keeps_its_empty_required_fields() {
+        let key = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_FIXED_SIGNING).unwrap();
+        let protected = BASE64.encode(r#"{"alg":"ES256"}"#);
+        let payload = BASE64.encode(r#"{"capabilities":{"streaming":false},"description":"","name":"A","skills":[]}"#);
+        let signature = key.sign(&SystemRandom::new(), format!("{protected}.{payload}").as_bytes()).unwrap();
+        let mut card = json!({
+            "name": "A", "description": "", "skills": [], "capabilities": { "streaming": false, "extensions": [] },
+            "signatures": [{ "protected": protected, "signature": BASE64.encode(signature) }],
+        });
+        let keys = [key.public_key().as_ref().to_vec()];
+        assert!(signed_part(&card.to_string(), &keys).is_ok());
+        card["description"] = "changed".into();
+        assert!(signed_part(&card.to_string(), &keys).is_err());
+    }
 }

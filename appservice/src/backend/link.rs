@@ -4,13 +4,17 @@ use std::{env, fs, path::Path, time::Duration};
 
 use anyhow::{Context, Result, anyhow};
 use reqwest::{
-    Certificate, Client, ClientBuilder, Identity, Method, RequestBuilder,
+    Certificate, Client, ClientBuilder, Identity, Method, RequestBuilder, Response,
     header::{HeaderMap, HeaderValue},
 };
-use sotto_common::{files, homeserver::http_client};
+use sotto_common::{body, files, homeserver::http_client, trace};
 use url::{Origin, Url};
 
-use crate::model::agent::{Credentials, Header, SecretSource};
+use crate::model::{
+    agent::{Credentials, Header, SecretSource},
+    failure::Failure,
+    job::JobEnd,
+};
 
 /// Under the five seconds after which common servers close an idle connection. A call that met such
 /// a close could not be told from one that was received.
@@ -21,16 +25,20 @@ pub fn client() -> ClientBuilder {
     http_client().pool_idle_timeout(KEEP_IDLE_CONNECTIONS)
 }
 
+/// Is shown each request and response, without their headers.
+pub type Wiretap = fn(&str);
+
 pub struct Link {
     origin: Origin,
     headers: HeaderMap,
     own: Client,
     anonymous: Client,
+    wiretap: Option<Wiretap>,
 }
 
 impl Link {
     /// No error here quotes a secret.
-    pub fn new(shared: &Client, url: &Url, credentials: &Credentials) -> Result<Self> {
+    pub fn new(shared: &Client, url: &Url, credentials: &Credentials, wiretap: Option<Wiretap>) -> Result<Self> {
         let Credentials { headers, ca, client_certificate } = credentials;
         let headers = headers.iter().map(|header| Ok((header.name.clone(), value(header)?))).collect::<Result<_>>()?;
         let trusting = || -> Result<ClientBuilder> {
@@ -47,18 +55,44 @@ impl Link {
             }
             None => anonymous.clone(),
         };
-        Ok(Self { origin: url.origin(), headers, own, anonymous })
-    }
-
-    pub fn is_own(&self, url: &Url) -> bool {
-        url.origin() == self.origin
+        Ok(Self { origin: url.origin(), headers, own, anonymous, wiretap })
     }
 
     pub fn request(&self, method: Method, url: Url) -> RequestBuilder {
-        match self.is_own(&url) {
-            true => self.own.request(method, url).headers(self.headers.clone()),
-            false => self.anonymous.request(method, url),
+        self.anonymous.request(method, url)
+    }
+
+    /// Adds the credentials, which replace any header of the same name.
+    pub async fn send(&self, request: RequestBuilder) -> Result<Response, Failure> {
+        let never_left = |error| {
+            Failure::new(
+                JobEnd::AgentUnreachable,
+                format_args!("cannot connect to the agent: {}", body::describe(error)),
+            )
+        };
+        let mut request = request.headers(trace::headers()).build().map_err(never_left)?;
+        let is_own = request.url().origin() == self.origin;
+        if is_own {
+            request.headers_mut().extend(self.headers.clone());
         }
+        if let Some(wiretap) = self.wiretap {
+            let body = request.body().and_then(|body| body.as_bytes()).unwrap_or_default();
+            wiretap(
+                format!("> {} {} {}", request.method(), request.url().path(), String::from_utf8_lossy(body)).trim_end(),
+            );
+        }
+        let response = if is_own { &self.own } else { &self.anonymous }.execute(request).await;
+        let response = response.map_err(|error| {
+            if error.is_connect() { never_left(error) } else { Failure::lost(body::describe(error)) }
+        })?;
+        self.overhear(&format!("HTTP {}", response.status()));
+        Ok(response)
+    }
+
+    /// Shows something that the agent sent to the wiretap.
+    pub fn overhear<'a>(&self, text: &'a str) -> &'a str {
+        self.wiretap.inspect(|wiretap| wiretap(&format!("< {text}")));
+        text
     }
 }
 

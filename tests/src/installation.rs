@@ -79,8 +79,9 @@ impl Installation {
     /// Runs a command on this installation, and returns what it printed.
     pub fn run(&self, name: &str, arguments: &[&str]) -> String {
         let output = self.output(name, arguments);
-        assert!(output.status.success(), "{name} {arguments:?}: {}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
+        let printed = String::from_utf8(output.stdout).unwrap();
+        assert!(output.status.success(), "{name} {arguments:?}: {printed}{}", String::from_utf8_lossy(&output.stderr));
+        printed
     }
 
     pub fn json(&self, arguments: &[&str]) -> Value {

@@ -45,7 +45,8 @@ on_both_versions! {
         assert_eq!(owner.heard(&room, &w.ghost).iter().filter(|heard| heard.replies_to().is_some()).count(), 1);
 
         owner.mention(&room, &w.ghost, "/lines-20000").await;
-        assert!(download(&owner, &owner.hears(&room, &w.ghost, "answer.md").await).await == lines(20_000).as_bytes());
+        let file = download(&owner, &owner.hears(&room, &w.ghost, "answer.md").await).await;
+        assert!(file == (lines(20_000) + "\n").as_bytes());
     }
 }
 

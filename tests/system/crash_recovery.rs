@@ -206,8 +206,8 @@ async fn continuation_accepted_pre_record() {
     assert_eq!(s.owner.times_heard(&s.room, &s.w.ghost, "may have received your reply"), 1);
 }
 
-/// Kills the appservice once the homeserver has taken a message of that kind.
-async fn accepted_unrecorded(s: &mut Scene, kind: &str, text: &str) {
+/// Kills the appservice once the homeserver has taken a message of that kind, which `ask` leads to.
+async fn accepted_unrecorded(s: &mut Scene, kind: &str, ask: Option<&str>, text: &str) {
     // The event is encrypted, so the ledger has to say which it is.
     let ledger = s.w.sotto.ledger_url.clone();
     let find = format!("SELECT marker FROM bridge_outbox WHERE kind = '{kind}'");
@@ -216,7 +216,9 @@ async fn accepted_unrecorded(s: &mut Scene, kind: &str, text: &str) {
         markers.concat().iter().any(|marker| send.uri.contains(marker)).then_some(Fault::Mute)
     };
     let _muted = s.w.homeserver.inject(SEND, Fault::Pick(std::sync::Arc::new(is_it)));
-    s.ask(if kind == "question" { "/ask-once" } else { "/notes-once" }).await;
+    if let Some(prompt) = ask {
+        s.ask(prompt).await;
+    }
     s.hears(text).await;
     s.w.sotto.appservice.kill();
     assert_eq!(s.in_flight().await, [kind]);
@@ -229,7 +231,7 @@ async fn latest_job(s: &Scene) -> String {
 #[tokio::test]
 async fn question_accepted_pre_record() {
     let mut s = Scene::new().await;
-    accepted_unrecorded(&mut s, "question", "which-once?").await;
+    accepted_unrecorded(&mut s, "question", Some("/ask-once"), "which-once?").await;
     let asked = latest_job(&s).await;
     s.owner.post(&s.room, replying(&s.hears("which-once?").await, mention(&s.w.ghost, "blue"))).await;
     s.recovers(&asked, "ok", 2, "which-once?").await;
@@ -238,10 +240,11 @@ async fn question_accepted_pre_record() {
 #[tokio::test]
 async fn progress_accepted_pre_record() {
     let mut s = Scene::new().await;
-    accepted_unrecorded(&mut s, "progress", "step ").await;
-    let note = s.owner.hears(&s.room, &s.w.ghost, "step ").await;
-    let asked = latest_job(&s).await;
-    s.recovers(&asked, "ok", 1, note.text()).await;
+    let asked = s.ask("/notes-once").await;
+    s.hears("step 1").await;
+    accepted_unrecorded(&mut s, "status", None, "step 2").await;
+    s.recovers(&asked, "ok", 1, "said-once.").await;
+    assert_eq!(s.owner.times_heard(&s.room, &s.w.ghost, "step 2"), 1);
 }
 
 #[tokio::test]

@@ -47,7 +47,8 @@ async fn converses(title: &str, script: &str, streams_tokens: bool) {
     for concurrency in ["64", "1"] {
         w.sotto.set("concurrency", concurrency);
         w.sotto.restart().await;
-        w.sotto.run("sotto", &["doctor"]);
+        let report = w.sotto.output("sotto", &["doctor"]).stdout;
+        assert!(String::from_utf8_lossy(&report).contains("ok    agent shop"), "{}", String::from_utf8_lossy(&report));
         let asker = w.person(&format!("asker{concurrency}-")).await;
         let room = asker.room_with(&w.ghosts, true).await;
         asker.hears(&room, &w.ghost, "decrypts").await;

@@ -103,6 +103,12 @@ fn for_matrix(node: Node, around: &Surroundings) -> Option<NodeValue> {
         NodeValue::HtmlBlock(block) => {
             NodeValue::Raw(format!("<p>{}</p>\n", escaped(block.literal.trim_end()).replace('\n', "<br />\n")))
         }
+        // Its last line was cut off, so it has no line break.
+        NodeValue::CodeBlock(block) if block.fenced && !block.closed => {
+            let mut block = block.clone();
+            block.literal.truncate(block.literal.trim_end_matches('\n').len());
+            NodeValue::CodeBlock(block)
+        }
         NodeValue::MathBlock(block) => formula("div", block.literal.trim()),
         NodeValue::Math(math) => inline_formula(math, node),
         _ => return None,
@@ -159,6 +165,7 @@ mod tests {
             ),
             ("![](https://a.example/c)", "<p><a href=\"https://a.example/c\">https://a.example/c</a></p>"),
             ("[![a](https://a.example)](https://b.example)", "<p><a href=\"https://b.example\">a</a></p>"),
+            ("```\ncut o", "<pre><code>cut o</code></pre>"),
             ("```rust\n<a>\n```", "<pre><code class=\"language-rust\">&lt;a&gt;\n</code></pre>"),
         ] {
             assert_eq!(from_markdown(markdown).as_deref(), Some(html));

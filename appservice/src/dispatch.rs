@@ -1,90 +1,269 @@
-//! Runs a worker for each row that one of the ledger's queues hands out.
+//! Runs a worker for each row that one of the ledger's queues hands out, sharing the workers fairly.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    panic::AssertUnwindSafe,
+    sync::Arc,
+    time::Duration,
+};
 
-use sotto_common::{backoff::Backoff, fail_point};
-use tokio::{task::JoinSet, time::sleep};
+use futures_util::FutureExt;
+use sotto_common::fail_point;
+use tokio::{
+    sync::watch,
+    task::{self, JoinSet},
+    time::{Instant, sleep_until},
+};
 use tokio_util::sync::CancellationToken;
 
 use crate::{
     clock,
-    context::{Context, Setback},
-    ledger::{self, Claimed, Leased, Work},
-    model::Timestamp,
+    ledger::{self, Lease, Leased, Ledger, Nudged, Waiting, Work},
+    model::{Timestamp, retries::Cause},
+    policy::fairness::{Share, Workers},
+    retry::RetryReason,
 };
 
 const AFTER_LEDGER_FAILURE: Duration = Duration::from_secs(1);
-/// About ten minutes.
-const MAX_COMMIT_TRIES: u32 = 125;
+/// Another replica was at the row, and may have left it waiting.
+const AFTER_A_MISSED_ROW: Duration = Duration::from_millis(10);
+const AFTER_A_DAMAGED_ROW: Duration = Duration::from_hours(1);
+/// Past this, work waits in the ledger, which costs two writes for each turn that it gets.
+const MAX_PARKED_BYTES: usize = 32 << 20;
 
-/// Until `stop`, and then until its workers are done. A worker ends its lease, or returns the setback
-/// for which the row is postponed.
-pub async fn run<W, F>(
-    context: Arc<Context>,
-    most: usize,
-    stop: CancellationToken,
-    work: fn(Arc<Context>, Leased<W>) -> F,
-) where
-    W: Work,
-    F: Future<Output = Result<(), Setback>> + Send + 'static,
-{
-    let ledger = &context.ledger;
-    let (mut workers, mut running) = (JoinSet::new(), HashMap::new());
-    let mut next_due = Some(Timestamp(0));
-    // Set when a lease may be held with no worker behind it.
-    let mut in_doubt = false;
-    loop {
-        let has_room = workers.len() < most && !stop.is_cancelled();
-        if has_room && next_due.is_some_and(|due| due <= clock::now()) {
-            let claim = async {
-                fail_point(W::QUEUE.table()).await;
-                if in_doubt {
-                    ledger.release_abandoned(W::QUEUE, &running.values().copied().collect(), clock::now()).await?;
+/// Changes when the row has a new control.
+pub type Nudges = watch::Receiver<()>;
+
+pub trait Stage: Send + Sync + 'static {
+    type Work: Work;
+
+    /// It ends its lease, or parks the work, or says why the row is to be postponed.
+    fn work(
+        self: Arc<Self>,
+        leased: Leased<Self::Work>,
+        nudges: Nudges,
+    ) -> impl Future<Output = Result<Option<Parked<Self::Work>>, RetryReason>> + Send;
+}
+
+/// Work that keeps its lease but no worker, so that waiting writes nothing.
+pub struct Parked<W> {
+    pub leased: Leased<W>,
+    pub pause: Duration,
+    /// About how much memory it takes.
+    pub bytes: usize,
+}
+
+/// After an error, the worker may still hold its lease.
+type Ended<W> = ledger::Result<Option<Parked<W>>>;
+
+/// When a row goes on, and its number.
+type ParkedUntil = (Instant, i64);
+
+struct Running {
+    row: i64,
+    share: Share,
+    nudge: watch::Sender<()>,
+    was_nudged: bool,
+}
+
+struct Dispatcher<S: Stage> {
+    stage: Arc<S>,
+    ledger: Arc<Ledger>,
+    workers: Workers,
+    tasks: JoinSet<Ended<S::Work>>,
+    running: HashMap<task::Id, Running>,
+    parked: BTreeMap<ParkedUntil, (Parked<S::Work>, Share)>,
+    parked_bytes: usize,
+    /// Rows to give back and make due, before the next claim.
+    to_release: Vec<i64>,
+    next_due: Option<Timestamp>,
+    /// Due rows may be waiting for a worker.
+    is_held_back: bool,
+    /// A lease may be held with no worker behind it.
+    is_in_doubt: bool,
+}
+
+/// Until `stop`, and then until its workers are done.
+pub async fn run<S: Stage>(stage: S, ledger: Arc<Ledger>, workers: usize, stop: CancellationToken) {
+    let mut dispatcher = Dispatcher {
+        stage: Arc::new(stage),
+        ledger: ledger.clone(),
+        workers: Workers::new(workers),
+        tasks: JoinSet::new(),
+        running: HashMap::new(),
+        parked: BTreeMap::new(),
+        parked_bytes: 0,
+        to_release: Vec::new(),
+        next_due: Some(Timestamp(0)),
+        is_held_back: false,
+        is_in_doubt: false,
+    };
+    while !stop.is_cancelled() {
+        if dispatcher.next_due.is_some_and(|due_at| due_at <= clock::now())
+            && let Err(error) = dispatcher.claim().await
+        {
+            tracing::error!(queue = ?S::Work::QUEUE, "{error}");
+            dispatcher.is_in_doubt = true;
+            dispatcher.next_due = Some(clock::now() + AFTER_LEDGER_FAILURE);
+        }
+        let next_parked = dispatcher.resume_parked();
+        tokio::select! {
+            (due_at, nudged) = ledger.signals.queue(S::Work::QUEUE) => dispatcher.wake(due_at, &nudged),
+            () = clock::sleep_until(dispatcher.next_due) => {}
+            () = sleep_until(next_parked.unwrap_or_else(Instant::now)), if next_parked.is_some() => {}
+            () = stop.cancelled() => {}
+            Some(ended) = dispatcher.tasks.join_next_with_id() => dispatcher.finish(ended),
+        }
+    }
+    while dispatcher.tasks.join_next().await.is_some() {}
+}
+
+impl<S: Stage> Dispatcher<S> {
+    async fn claim(&mut self) -> ledger::Result<()> {
+        let queue = S::Work::QUEUE;
+        fail_point(queue.table()).await;
+        self.release_unheld().await?;
+        let saturated = self.workers.saturated();
+        let most = self.workers.free() + 1;
+        let waiting = self.ledger.waiting(queue, &saturated, most).await?;
+        self.is_held_back = !saturated.is_empty();
+
+        let now = clock::now();
+        let (due, later): (Vec<_>, Vec<_>) = waiting.into_iter().partition(|row| row.due_at <= now);
+        self.next_due = later.first().map(|row| row.due_at);
+        let mut planned = self.workers.clone();
+        let (chosen, passed_over): (Vec<_>, Vec<_>) = due.into_iter().partition(|row| planned.take(&row.share));
+        if !passed_over.is_empty() {
+            // Their groups are saturated now, so the next look sees past them.
+            self.wake_at(if chosen.is_empty() { now + AFTER_A_MISSED_ROW } else { now });
+        }
+        if chosen.is_empty() {
+            return Ok(());
+        }
+        let claimed = self.ledger.claim::<S::Work>(&Vec::from_iter(chosen.iter().map(|row| row.id)), now).await?;
+        if claimed.len() < chosen.len() {
+            self.wake_at(now + AFTER_A_MISSED_ROW);
+        }
+        for Leased { lease, work } in claimed {
+            let Some(Waiting { share, .. }) = chosen.iter().find(|row| row.id == lease.id) else { continue };
+            match work {
+                Some(work) if self.workers.take(share) => self.start(Leased { lease, work }, share.clone(), true),
+                Some(_) => self.release(lease.id),
+                None => {
+                    tracing::error!(?queue, row = lease.id, "a row cannot be read, and is passed over");
+                    let lease = lease.after(Cause::Bug);
+                    self.ledger.postpone(&lease, now + AFTER_A_DAMAGED_ROW, false, "its row is damaged").await?;
                 }
-                ledger.claim::<W>(most - workers.len(), clock::now()).await
-            };
-            let claimed = claim.await.inspect_err(|error| tracing::error!(queue = ?W::QUEUE, "{error}"));
-            in_doubt = claimed.is_err();
-            let retry = Claimed { leased: Vec::new(), next_due: Some(clock::now() + AFTER_LEDGER_FAILURE) };
-            let claimed = claimed.unwrap_or(retry);
-            next_due = claimed.next_due;
-            for leased in claimed.leased {
-                let (context, lease) = (context.clone(), leased.lease);
-                let worker = workers.spawn(async move {
-                    let Err(setback) = work(context.clone(), leased).await else { return Ok(()) };
-                    tracing::warn!(queue = ?W::QUEUE, row = lease.id, failures = lease.failures, "postponed: {setback}");
-                    let (until, may_be_hurried) = (clock::now() + setback.delay(lease.failures), setback.retry_after().is_none());
-                    context.ledger.postpone(lease, until, may_be_hurried, &setback.to_string(), clock::now()).await
-                });
-                running.insert(worker.id(), lease.id);
             }
         }
-        if stop.is_cancelled() && workers.is_empty() {
+        Ok(())
+    }
+
+    async fn release_unheld(&mut self) -> ledger::Result<()> {
+        let queue = S::Work::QUEUE;
+        if self.is_in_doubt {
+            let parked = HashSet::<_>::from_iter(self.parked.keys().map(|(_, row)| *row));
+            self.to_release.extend(self.ledger.leased(queue).await?.into_iter().filter(|row| !parked.contains(row)));
+        }
+        self.to_release.retain(|row| self.running.values().all(|running| running.row != *row));
+        if !self.to_release.is_empty() {
+            self.ledger.release(queue, &self.to_release, clock::now()).await?;
+        }
+        self.to_release.clear();
+        self.is_in_doubt = false;
+        Ok(())
+    }
+
+    /// Starts what is due and has a worker, and returns when the next is due. The rest waits for a worker to end.
+    fn resume_parked(&mut self) -> Option<Instant> {
+        let now = (Instant::now(), i64::MAX);
+        let workers = &mut self.workers;
+        for (_, (parked, share)) in Vec::from_iter(self.parked.extract_if(..=now, |_, (_, share)| workers.take(share)))
+        {
+            self.parked_bytes -= parked.bytes;
+            self.start(parked.leased, share, false);
+        }
+        self.parked.range(now..).next().map(|((at, _), _)| *at)
+    }
+
+    fn start(&mut self, leased: Leased<S::Work>, share: Share, is_newly_claimed: bool) {
+        let (nudge, mut nudges) = watch::channel(());
+        if is_newly_claimed {
+            // It may have had a control all along.
+            nudges.mark_changed();
+        }
+        let (stage, ledger, lease) = (self.stage.clone(), self.ledger.clone(), leased.lease.clone());
+        let row = lease.id;
+        let task = self.tasks.spawn(async move {
+            let worked = AssertUnwindSafe(stage.work(leased, nudges)).catch_unwind().await;
+            match worked.unwrap_or_else(|_| Err(RetryReason::panicked())) {
+                Ok(parked) => Ok(parked),
+                Err(reason) => postpone::<S::Work>(&ledger, &lease, &reason).await.map(|()| None),
+            }
+        });
+        self.running.insert(task.id(), Running { row, share, nudge, was_nudged: false });
+    }
+
+    fn finish(&mut self, ended: Result<(task::Id, Ended<S::Work>), task::JoinError>) {
+        let task = ended.as_ref().map_or_else(task::JoinError::id, |(task, _)| *task);
+        if !matches!(ended, Ok((_, Ok(_)))) {
+            self.is_in_doubt = true;
+            self.wake_at(clock::now() + AFTER_LEDGER_FAILURE);
+        }
+        let Some(Running { row, share, was_nudged, .. }) = self.running.remove(&task) else { return };
+        self.workers.give_back(&share);
+        if self.is_held_back {
+            self.wake_at(Timestamp(0));
+        }
+        match ended {
+            // A control must not wait out a pause or a backoff that was chosen before it came.
+            Ok((_, Ok(_))) if was_nudged => self.release(row),
+            Ok((_, Ok(Some(parked)))) if self.parked_bytes + parked.bytes <= MAX_PARKED_BYTES => {
+                self.parked_bytes += parked.bytes;
+                self.parked.insert((Instant::now() + parked.pause, row), (parked, share.without_priority()));
+            }
+            Ok((_, Ok(Some(parked)))) => self.rest_in_the_ledger(parked),
+            _ => {}
+        }
+    }
+
+    fn rest_in_the_ledger(&mut self, Parked { leased: Leased { lease, .. }, pause, .. }: Parked<S::Work>) {
+        let ledger = self.ledger.clone();
+        self.tasks.spawn(async move { ledger.postpone(&lease, clock::now() + pause, false, "").await.map(|()| None) });
+    }
+
+    fn wake(&mut self, due_at: Option<Timestamp>, nudged: &Nudged) {
+        due_at.into_iter().for_each(|due_at| self.wake_at(due_at));
+        if nudged.is_empty() {
             return;
         }
-        tokio::select! {
-            due_at = ledger.signals.queue(W::QUEUE) => next_due = next_due.into_iter().chain(due_at).min(),
-            () = clock::sleep_until(next_due), if workers.len() < most && !stop.is_cancelled() => {}
-            () = stop.cancelled(), if !stop.is_cancelled() => {}
-            Some(ended) = workers.join_next_with_id() => {
-                running.remove(&ended.as_ref().map_or_else(|panic| panic.id(), |(id, _)| *id));
-                if !matches!(ended, Ok((_, Ok(())))) {
-                    in_doubt = true;
-                    next_due = next_due.into_iter().chain([clock::now() + AFTER_LEDGER_FAILURE]).min();
-                }
-            }
+        for running in self.running.values_mut().filter(|running| nudged.includes(running.row)) {
+            running.was_nudged = true;
+            running.nudge.send_replace(());
         }
+        for ((_, row), (parked, _)) in Vec::from_iter(self.parked.extract_if(.., |(_, row), _| nudged.includes(*row))) {
+            self.parked_bytes -= parked.bytes;
+            self.release(row);
+        }
+        if let Nudged::These(rows) = nudged {
+            // One may have been postponed since its control was committed.
+            rows.iter().for_each(|row| self.release(*row));
+        }
+    }
+
+    fn release(&mut self, row: i64) {
+        self.to_release.push(row);
+        self.wake_at(Timestamp(0));
+    }
+
+    fn wake_at(&mut self, due_at: Timestamp) {
+        self.next_due = Some(self.next_due.map_or(due_at, |next| next.min(due_at)));
     }
 }
 
-/// Repeats a commit through a database outage, because what it records exists only in this worker's memory.
-pub async fn insist<T, F: Future<Output = ledger::Result<T>>>(commit: impl Fn() -> F) -> ledger::Result<T> {
-    for tries in 0..MAX_COMMIT_TRIES {
-        match commit().await {
-            Err(error @ ledger::Error::Storage(_)) => tracing::error!("{error}"),
-            done => return done,
-        }
-        sleep(Backoff::NEIGHBOUR.delay(tries)).await;
-    }
-    commit().await
+async fn postpone<W: Work>(ledger: &Ledger, lease: &Lease, reason: &RetryReason) -> ledger::Result<()> {
+    let failures = lease.retries.count(reason.cause());
+    tracing::warn!(queue = ?W::QUEUE, row = lease.id, failures, "postponed: {reason}");
+    let (until, may_be_hurried) = (clock::now() + reason.delay(failures), reason.retry_after().is_none());
+    ledger.postpone(&lease.after(reason.cause()), until, may_be_hurried, &reason.to_string()).await
 }

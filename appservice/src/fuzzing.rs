@@ -79,7 +79,7 @@ fn response(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     text.split('\0').flat_map(read_response).for_each(|update| transcript.apply(update));
     let files = FilePolicy::default();
-    let presentation = Presentation::new(None, &files);
+    let presentation = Presentation::new(None, &files, false);
     presentation.placeholder(&transcript, &Placeholder::default()).body();
     assert!(!presentation.question(&transcript).bodies.is_empty());
     let outcome = presentation.outcome(&transcript);

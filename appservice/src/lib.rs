@@ -2,17 +2,20 @@
 //!
 //! A mention passes through four stages, which meet only in the `ledger`:
 //! `intake` records it, `derive` opens it, `delegate` asks the agent, and `reply` posts the answer.
-//! `homeserver`, `sidecar` and `backend` are the doors to the outside. `model` has the types and `policy` the decisions.
+//! The first two share `admission`, which turns a message into jobs.
+//!
+//! A stage reads its facts, has `policy` decide, and writes the effects. `model` has the types.
+//! `homeserver`, `sidecar` and `backend` are the doors to the outside.
 #![recursion_limit = "256"]
 
 #[macro_use(sql, values)]
 extern crate sotto_common;
 
+mod admission;
 mod backend;
 pub mod cli;
 mod clock;
 mod config;
-mod context;
 mod delegate;
 mod derive;
 mod dispatch;
@@ -21,9 +24,15 @@ pub mod fuzzing;
 mod homeserver;
 mod intake;
 mod ledger;
+mod memory;
 mod model;
+mod operator;
 mod policy;
+mod readiness;
 mod reply;
+mod retry;
 mod service;
 mod sidecar;
 mod telemetry;
+#[cfg(test)]
+mod tests;

@@ -1,7 +1,7 @@
 //! Moments that no wire shows, at which a test can stop a debug build. A release build has none.
 
 /// Never returns if `SOTTO_FAIL_POINTS` lists `name`, so that the test can kill the process there.
-/// Listed as `name=panic`, it panics the first time that it is reached.
+/// Listed as `name=panic`, it panics the first time that it is reached, and as `name=always-panic` every time.
 #[cfg(debug_assertions)]
 pub async fn fail_point(name: &str) {
     use std::sync::atomic::{AtomicBool, Ordering};
@@ -14,7 +14,8 @@ pub async fn fail_point(name: &str) {
             std::future::pending().await
         }
         Some("=panic") => assert!(HAS_PANICKED.swap(true, Ordering::Relaxed)),
-        _ => {}
+        Some(how) => assert_ne!(how, "=always-panic"),
+        None => {}
     }
 }
 

@@ -56,6 +56,14 @@ impl Error {
             || matches!(self, Self::Status { status, errcode, .. } if *status == 413 || errcode == "M_UNKNOWN" && status.is_client_error())
     }
 
+    /// Whether the homeserver itself turned the request down, for another reason than its load or Sotto's credentials.
+    pub fn is_refusal(&self) -> bool {
+        let Self::Status { status, errcode, .. } = self else { return false };
+        status.is_client_error()
+            && !matches!(status.as_u16(), 401 | 408 | 429)
+            && !matches!(&**errcode, "" | "M_UNKNOWN_DEVICE")
+    }
+
     /// How long the homeserver asked to be left alone.
     pub fn retry_after(&self) -> Option<Duration> {
         match self {

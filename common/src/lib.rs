@@ -11,9 +11,9 @@ pub mod link;
 pub mod listen;
 pub mod namespace;
 pub mod process;
+pub mod sandbox;
 pub mod settings;
 pub mod sql;
 pub mod trace;
-pub mod walls;
 
 pub use fail_point::fail_point;

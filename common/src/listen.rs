@@ -1,4 +1,4 @@
-//! Listening sockets, with errors that say which.
+//! Listening sockets, and the HTTP server on them.
 
 use std::{
     fs::{self, Permissions},
@@ -6,12 +6,37 @@ use std::{
     net::SocketAddr,
     os::unix::fs::PermissionsExt,
     path::Path,
+    time::Duration,
 };
 
 use anyhow::{Context, Result};
+use axum::{Router, serve::Listener};
+use hyper::server::conn::http1;
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    server::graceful::GracefulShutdown,
+    service::TowerToHyperService,
+};
 use tokio::net::{TcpListener, UnixListener};
+use tokio_util::sync::CancellationToken;
 
 use crate::files::create_private_dir;
+
+/// How long a connection may go without a complete request header.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(30);
+
+/// Serves HTTP until `stop`, and then finishes the requests under way. Unlike `axum::serve`, it closes idle connections.
+pub async fn serve(mut listener: impl Listener, router: Router, stop: CancellationToken) {
+    let connections = GracefulShutdown::new();
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(IDLE_TIMEOUT);
+    while let Some((stream, _)) = stop.run_until_cancelled(listener.accept()).await {
+        let connection = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(router.clone()));
+        tokio::spawn(connections.watch(connection));
+    }
+    drop(listener);
+    connections.shutdown().await;
+}
 
 /// Listens at the address that `setting` gives.
 pub async fn on_tcp(address: SocketAddr, setting: &str) -> Result<TcpListener> {

@@ -35,7 +35,10 @@ pub fn run(command: impl Future<Output = Result<()>>) -> ExitCode {
             .max_blocking_threads(MAX_BLOCKING_THREADS)
             .enable_all()
             .build()?;
-        runtime.block_on(command)
+        let result = runtime.block_on(command);
+        // A write to a standard output that nobody reads would never return.
+        runtime.shutdown_background();
+        result
     };
     match run() {
         Ok(()) => ExitCode::SUCCESS,

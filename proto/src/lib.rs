@@ -9,8 +9,8 @@ mod generated {
 
 pub use generated::*;
 
-/// The most events in one `Open` call.
-pub const MAX_EVENTS_PER_OPEN: usize = 128;
+/// The most events in one `Peek` call.
+pub const MAX_EVENTS_PER_PEEK: usize = 128;
 
 /// The largest message either way: above a full batch of the largest events, and the largest file.
 pub const MAX_MESSAGE_BYTES: usize = 48 << 20;

@@ -10,8 +10,10 @@ use std::{
 
 use serde_json::Value;
 use sqlx::{AnyConnection, AssertSqlSafe, Connection, Executor, Row};
+use tokio::task::spawn_blocking;
 
 use crate::{
+    eventually,
     process::{Process, free_port, run_to_end},
     schemas,
     synapse::SERVER_NAME,
@@ -227,10 +229,35 @@ impl Installation {
             .unwrap();
     }
 
-    /// Waits until the row for `event` in `table` meets `condition`.
-    pub async fn row_reaches(&self, table: &str, event: &str, condition: &str) {
-        let find = format!("SELECT matrix_event_id FROM {table} WHERE matrix_event_id = '{event}' AND {condition}");
-        until(&find, async || self.ledger(&find).await.pop()).await;
+    /// Waits until what `sotto explain` says of the event meets `condition`.
+    pub async fn explains(&self, event: &str, what: &str, condition: impl Fn(&Value) -> bool) {
+        let holds = async || {
+            let mut explain = self.command("sotto", &["explain", event, "--json"]);
+            let output = spawn_blocking(move || run_to_end(&mut explain, "")).await.unwrap();
+            condition(&serde_json::from_slice(&output.stdout).unwrap_or_default())
+        };
+        eventually(&format!("{event} to be {what}"), holds).await;
+    }
+
+    pub async fn job_reaches(&self, event: &str, state: &str) {
+        self.explains(event, state, |found| found["jobs"][0]["state"] == state).await;
+    }
+
+    /// Waits until an attempt at the event's job has failed.
+    pub async fn job_is_postponed(&self, event: &str) {
+        self.explains(event, "postponed", |found| found["jobs"][0]["setback"].is_string()).await;
+    }
+
+    /// `end` is a state, or a reason.
+    pub async fn envelope_reaches(&self, event: &str, end: &str) {
+        let has_reached =
+            |found: &Value| ["envelope_state", "envelope_reason"].iter().any(|key| found["event"][key] == end);
+        self.explains(event, end, has_reached).await;
+    }
+
+    /// Waits until an attempt has failed to open the event.
+    pub async fn lacks_the_key_of(&self, event: &str) {
+        self.explains(event, "keyless", |found| found["event"]["attempts"].as_i64() > Some(0)).await;
     }
 
     pub fn output(&self, name: &str, arguments: &[&str]) -> Output {

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Synapse reads registrations only at start, so each test takes one that was made beforehand.
-const SLOTS: usize = 280;
+const SLOTS: usize = 300;
 
 struct Servers {
     folder: PathBuf,

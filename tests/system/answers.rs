@@ -11,7 +11,7 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{JOBS, files::download};
+use crate::files::download;
 
 on_both_versions! {
     async fn markdown_is_rendered_markup_stays_text_and_nobody_is_mentioned(agent) {
@@ -68,7 +68,7 @@ async fn every_version_and_binding_answers_asks_sends_files_and_cancels() {
         owner.post(&room, crate::files::upload(&owner, ghost, "/mirror", "a.png", crate::files::PNG).await).await;
         assert_eq!(download(&owner, &owner.hears(&room, ghost, "a.png").await).await, crate::files::PNG);
         let asked = owner.mention(&room, ghost, "/work-600-never").await;
-        w.sotto.row_reaches(JOBS, &asked, "state = 'awaiting_task'").await;
+        w.sotto.job_reaches(&asked, "awaiting_task").await;
         owner.say(&room, "!cancel").await;
         assert_eq!(w.sotto.audited(DELEGATION, &asked).await["outcome"], "cancelled");
     }
@@ -130,7 +130,7 @@ async fn an_agent_behind_a_private_ca_is_reached_with_a_client_certificate() {
     owner.mention(&room, &ghost, "/say-mutual").await;
     owner.hears(&room, &ghost, "said-mutual.").await;
     let refused = owner.mention(&room, &untrusting, "/say-never").await;
-    w.sotto.row_reaches(JOBS, &refused, "state = 'pending' AND failures > 0").await;
+    w.sotto.job_is_postponed(&refused).await;
 }
 
 #[tokio::test]

@@ -10,8 +10,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::JOBS;
-
 /// An installation whose homeserver does not exist.
 fn offline() -> (Installation, tempfile::TempDir) {
     let folder = tempfile::tempdir().unwrap();
@@ -143,7 +141,7 @@ async fn a_restored_ledger_starts_nothing_from_before() {
     let _busy = w.agent.inject("/say-ahead", Fault::Hold);
     owner.mention(&room, &w.ghost, "/say-ahead").await;
     let queued = owner.mention(&room, &w.ghost, "/say-never").await;
-    w.sotto.row_reaches(JOBS, &queued, "state = 'pending'").await;
+    w.sotto.job_reaches(&queued, "pending").await;
     w.sotto.kill();
     let unrecorded = owner.mention(&room, &w.ghost, "/say-never").await;
     w.sotto.run("sotto", &["restored"]);

@@ -10,8 +10,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{ENVELOPES, JOBS, KEYLESS};
-
 /// Matches a cancel in every dialect.
 const CANCEL: &str = "POST ancel";
 
@@ -21,7 +19,7 @@ fn cross(target: &str) -> Value {
 
 async fn running(w: &World, asker: &Person, room: &str) -> String {
     let asked = asker.mention(room, &w.ghost, "/work-600-never").await;
-    w.sotto.row_reaches(JOBS, &asked, "state = 'awaiting_task'").await;
+    w.sotto.job_reaches(&asked, "awaiting_task").await;
     asked
 }
 
@@ -125,17 +123,17 @@ async fn a_queued_job_or_a_prompt_without_its_key_is_cancelled_with_no_call() {
     let guest = w.guest("guest", &owner, &room).await;
     running(&w, &guest, &room).await;
     let queued = guest.mention(&room, &w.ghost, "/say-uncalled").await;
-    w.sotto.row_reaches(JOBS, &queued, "state = 'pending'").await;
+    w.sotto.job_reaches(&queued, "pending").await;
     guest.send_as_is(&room, "m.reaction", cross(&queued)).await;
     is_cancelled(&w, &queued).await;
 
     let kept = owner.withhold_keys(&room).await;
     let crossed = owner.mention(&room, &w.ghost, "/say-uncalled").await;
     owner.send_as_is(&room, "m.reaction", cross(&crossed)).await;
-    w.sotto.row_reaches(ENVELOPES, &crossed, "terminal_reason = 'cancelled'").await;
+    w.sotto.envelope_reaches(&crossed, "cancelled").await;
     let asked = owner.mention(&room, &w.ghost, "/say-uncalled").await;
     let command = owner.say(&room, "!cancel").await;
-    w.sotto.row_reaches(ENVELOPES, &command, KEYLESS).await;
+    w.sotto.lacks_the_key_of(&command).await;
     owner.wire.deliver(&kept.caught().await).await;
     is_cancelled(&w, &asked).await;
     assert!(w.calls("uncalled").is_empty() && w.agent.seen(CANCEL).is_empty());
@@ -156,7 +154,7 @@ async fn a_refused_or_unconfirmed_cancel_is_told_truthfully_and_never_sent_again
     stuck.caught().await;
     w.sotto.restart().await;
     owner.hears(&room, &w.ghost, "did not confirm the cancel").await;
-    w.sotto.row_reaches(JOBS, &asked, "state = 'awaiting_task'").await;
+    w.sotto.job_reaches(&asked, "awaiting_task").await;
     assert_eq!(w.agent.seen(CANCEL).len(), 2);
 }
 

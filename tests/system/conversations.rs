@@ -11,8 +11,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::ENVELOPES;
-
 fn text(body: &str) -> Value {
     json!({ "msgtype": "m.text", "body": body })
 }
@@ -41,7 +39,7 @@ on_both_versions! {
 
         guest.post(&room, in_thread(&root, text("/say-never"))).await;
         let last = owner.post(&room, in_thread(&root, text("/say-never"))).await;
-        w.sotto.row_reaches(ENVELOPES, &last, "state = 'derived'").await;
+        w.sotto.envelope_reaches(&last, "derived").await;
         assert_eq!(w.sotto.ledger("SELECT state FROM bridge_delegations").await.len(), 3);
     }
 

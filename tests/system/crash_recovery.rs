@@ -12,12 +12,11 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{
-    ENVELOPES, JOBS,
-    recovery::{recover, recovery_key},
-};
+use crate::recovery::{recover, recovery_key};
 
 /// The fail points before a claim are named after the queue's table.
+const ENVELOPES: &str = "bridge_encrypted_intake";
+const JOBS: &str = "bridge_delegations";
 const OUTBOX: &str = "bridge_outbox";
 const SEND: &str = "PUT /send/m.room.encrypted";
 const CONTROLS: &str = "SELECT state FROM bridge_delegation_controls";
@@ -55,7 +54,7 @@ impl Scene {
 
     async fn running(&self, prompt: &str) -> String {
         let asked = self.ask(prompt).await;
-        self.w.sotto.row_reaches(JOBS, &asked, "state = 'awaiting_task'").await;
+        self.w.sotto.job_reaches(&asked, "awaiting_task").await;
         asked
     }
 
@@ -115,7 +114,7 @@ async fn acknowledged_pre_claim() {
     let mut s = Scene::new().await;
     s.w.sotto.arm(JOBS).await;
     let asked = s.ask("/say-once").await;
-    s.w.sotto.row_reaches(JOBS, &asked, "state = 'pending' AND lease_owner IS NULL").await;
+    s.w.sotto.job_reaches(&asked, "pending").await;
     eventually("the acknowledgement", async || s.pushed(&asked)).await;
     s.w.sotto.appservice.kill();
     assert!(s.w.calls("").is_empty());
@@ -320,7 +319,7 @@ async fn reply_survives(boundary: Boundary, meanwhile: Meanwhile) {
     }
     let send = s.w.homeserver.inject(SEND, if boundary == Boundary::Accepted { Fault::Mute } else { Fault::Stall });
     drop(only_the_answer);
-    s.w.sotto.row_reaches(JOBS, &asked, "state = 'reply_pending'").await;
+    s.w.sotto.job_reaches(&asked, "reply_pending").await;
     match boundary {
         Boundary::Persisted => {}
         Boundary::Sealed => drop(send.caught().await),

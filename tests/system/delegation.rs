@@ -10,8 +10,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::JOBS;
-
 #[tokio::test]
 async fn a_conversation_runs_in_order_and_holds_up_no_other() {
     let w = World::start().await;
@@ -60,7 +58,7 @@ async fn a_lost_acknowledgement_is_ambiguous_and_never_sent_again() {
     let _lost = w.agent.inject("messageId", Fault::LoseResponse);
     let asked = owner.mention(&room, &w.ghost, "/say-once").await;
     owner.hears(&room, &w.ghost, "may have received").await;
-    w.sotto.row_reaches(JOBS, &asked, "state = 'ambiguous'").await;
+    w.sotto.job_reaches(&asked, "ambiguous").await;
     assert_eq!(w.calls("").len(), 1);
 }
 
@@ -102,7 +100,7 @@ async fn a_call_that_never_left_is_retried_until_the_agent_is_back_or_given_up()
     let (owner, room) = w.room().await;
     let hopeless = owner.mention(&room, &gone, "/say-never").await;
     let asked = owner.mention(&room, &returning, "/say-back").await;
-    w.sotto.row_reaches(JOBS, &asked, "failures > 1").await;
+    w.sotto.job_is_postponed(&asked).await;
     let _back = Proxy::on_port(port, &w.agent.url).await;
     owner.hears(&room, &returning, "said-back.").await;
 
@@ -119,7 +117,7 @@ async fn a_task_that_runs_too_long_is_given_up() {
     let (owner, room) = w.room().await;
     let asked = owner.mention(&room, &w.ghost, "/work-600-never").await;
     owner.hears(&room, &w.ghost, "did not finish in time").await;
-    w.sotto.row_reaches(JOBS, &asked, "state = 'dead'").await;
+    w.sotto.job_reaches(&asked, "dead").await;
 }
 
 #[tokio::test]
@@ -132,7 +130,7 @@ async fn a_queued_job_is_denied_if_its_target_or_its_policy_has_changed() {
         let busy = w.agent.inject("/say-ahead", Fault::Hold);
         owner.mention(&room, &w.ghost, "/say-ahead").await;
         let queued = owner.mention(&room, &w.ghost, "/say-never").await;
-        w.sotto.row_reaches(JOBS, &queued, "state = 'pending'").await;
+        w.sotto.job_reaches(&queued, "pending").await;
         busy.caught().await;
         w.sotto.run("sotto", &["agent", "remove", "a"]);
         w.add_agent("a", path, policy);

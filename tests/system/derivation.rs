@@ -9,8 +9,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::ENVELOPES;
-
 #[tokio::test]
 async fn a_pill_or_a_typed_id_addresses_alike_in_clear_and_encrypted_rooms() {
     let w = World::start().await;
@@ -59,7 +57,7 @@ async fn an_edit_never_reruns_a_prompt_and_counts_only_from_the_author() {
     owner.post(&room, edit(&asked, mention(&w.ghost, "/say-never"))).await;
     let plain = owner.say(&room, "I forgot the mention").await;
     let forged = guest.post(&room, edit(&plain, mention(&w.ghost, "/say-never"))).await;
-    w.sotto.row_reaches(ENVELOPES, &forged, "state = 'derived'").await;
+    w.sotto.envelope_reaches(&forged, "derived").await;
     for tag in ["added", "never"] {
         owner.post(&room, edit(&plain, mention(&w.ghost, &format!("/say-{tag}")))).await;
     }

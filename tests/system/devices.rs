@@ -86,7 +86,7 @@ async fn an_idle_ghost_and_small_talk_ask_nothing_of_the_homeserver_and_an_answe
     pause(3).await;
     w.homeserver.forget();
     let small_talk = owner.say(&room, "nice weather").await;
-    w.sotto.row_reaches(crate::ENVELOPES, &small_talk, "state = 'derived'").await;
+    w.sotto.envelope_reaches(&small_talk, "derived").await;
     pause(2).await;
     let made = || Vec::from_iter(w.homeserver.seen("user_id=").into_iter().map(|request| request.uri));
     assert_eq!(made(), [""; 0]);

@@ -4,8 +4,6 @@ use std::{fs, process::Command, time::Duration};
 
 use sotto_tests::{eventually, installation::DELEGATION, pause, proxy::Fault, world::World};
 
-use crate::JOBS;
-
 #[cfg(target_os = "linux")]
 #[tokio::test]
 async fn a_full_disk_is_not_acknowledged_and_loses_nothing() {
@@ -40,7 +38,7 @@ async fn retry_after_is_obeyed_in_its_room_and_stalls_no_other() {
         let pattern = format!("{request} {}", &room[1..]);
         let limited = w.homeserver.inject(&pattern, Fault::slow_down(Duration::from_secs(600)));
         let asked = owner.mention(&room, &w.ghost, "/say-limited").await;
-        w.sotto.row_reaches(JOBS, &asked, "state = 'reply_pending'").await;
+        w.sotto.job_reaches(&asked, "reply_pending").await;
         eventually("the wait", async || {
             !w.sotto.ledger("SELECT kind FROM bridge_outbox WHERE may_be_hurried = 0").await.is_empty()
         })
@@ -63,10 +61,10 @@ async fn a_homeserver_outage_of_any_length_kills_no_finished_answer() {
     busy.caught().await;
     let outage = w.homeserver.inject("", Fault::outage());
     drop(busy);
-    w.sotto.row_reaches(JOBS, &asked, "state = 'reply_pending'").await;
+    w.sotto.job_reaches(&asked, "reply_pending").await;
     w.sotto.appservice.kill();
     w.sotto
-        .ledger("UPDATE bridge_outbox SET failures = 1000000, created_at = 0, due_at = 0 WHERE due_at IS NOT NULL")
+        .ledger(r#"UPDATE bridge_outbox SET retries = '{"sidecar": 1000000, "homeserver": 1000000}', created_at = 0, due_at = 0 WHERE due_at IS NOT NULL"#)
         .await;
     w.sotto.appservice.start();
     w.sotto.appservice.logs("failures=1000000").await;
@@ -122,7 +120,7 @@ async fn a_clock_that_jumps_either_way_reruns_nothing_and_loses_nothing_silently
 
     // Back, in the middle of a task: what was due in a moment must not wait a day.
     let running = owner.mention(&room, &w.ghost, "/work-5-across").await;
-    w.sotto.row_reaches(JOBS, &running, "state = 'awaiting_task' AND lease_owner IS NULL").await;
+    w.sotto.job_reaches(&running, "awaiting_task").await;
     jump(-24);
     owner.hears(&room, &w.ghost, "said-across.").await;
     w.answered(&owner, &room, "behind").await;

@@ -9,8 +9,6 @@ use sotto_tests::{
     synapse::{Federation, Synapse},
 };
 
-use crate::{ENVELOPES, KEYLESS};
-
 #[tokio::test]
 async fn an_allowed_person_on_another_homeserver_is_answered_and_neither_server_can_read_it() {
     let (python, folder) = (Python::install().unwrap(), tempfile::tempdir().unwrap().keep());
@@ -36,7 +34,10 @@ async fn an_allowed_person_on_another_homeserver_is_answered_and_neither_server_
         ),
         python.agent("scripted_agent", &[], folder),
     );
-    sotto.run("sotto", &["agent", "add", "a", &agent_url, "--allow", &format!("@partner:{away_name}")]);
+    sotto.run(
+        "sotto",
+        &["agent", "add", "a", &agent_url, "--allow", &format!("@partner:{away_name}"), "--allow", &home_name],
+    );
     sotto.start().await;
 
     let (ghost, partner) = (format!("@agent-a:{home_name}"), Person::register_strict(&away.url, "partner").await);
@@ -55,9 +56,27 @@ async fn an_allowed_person_on_another_homeserver_is_answered_and_neither_server_
     let refused = stranger.mention(&room, &ghost, "/say-never").await;
     assert_eq!(sotto.audited(DELEGATION, &refused).await["terminal_reason"], "sender_not_allowed");
 
+    // While the other homeserver hangs, a seal that needs an invitee's devices holds up no other room.
+    let local = Person::register(&home.url, "local").await;
+    let (shared, private) = (
+        local.room_with(std::slice::from_ref(&ghost), true).await,
+        local.room_with(std::slice::from_ref(&ghost), true).await,
+    );
+    local.hears(&private, &ghost, "decrypts").await;
+    local.invite(&shared, &Person::register(&away.url, "invitee").await.id).await;
+    local.say(&shared, "so that this client has its sessions").await;
+    away.process.signal("STOP");
+    let waiting = local.mention(&shared, &ghost, "/say-shared").await;
+    sotto.job_reaches(&waiting, "reply_pending").await;
+    local.mention(&private, &ghost, "/say-private").await;
+    local.hears(&private, &ghost, "said-private.").await;
+    assert_eq!(local.times_heard(&shared, &ghost, "said-shared."), 0);
+    away.process.signal("CONT");
+    local.hears(&shared, &ghost, "said-shared.").await;
+
     let kept = partner.withhold_keys(&room).await;
     let asked = partner.mention(&room, &ghost, "/say-late").await;
-    sotto.row_reaches(ENVELOPES, &asked, KEYLESS).await;
+    sotto.lacks_the_key_of(&asked).await;
     away.restart().await;
     sotto.restart().await;
     partner.wire.deliver(&kept.caught().await).await;

@@ -10,8 +10,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{ENVELOPES, KEYLESS};
-
 fn transaction(events: &[Value]) -> String {
     json!({ "events": events }).to_string()
 }
@@ -169,7 +167,7 @@ async fn no_file_keeps_a_message_or_a_ciphertext_and_no_log_a_token() {
     w.sotto.audited(DELEGATION, &asked).await;
     let _kept = owner.withhold_keys(&room).await;
     let waiting = owner.say(&room, "waiting").await;
-    w.sotto.row_reaches(ENVELOPES, &waiting, KEYLESS).await;
+    w.sotto.lacks_the_key_of(&waiting).await;
     pause(2).await;
 
     let ciphertext = owner.stored(&room, &waiting).await["content"].take();

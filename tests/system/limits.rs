@@ -7,7 +7,7 @@ use axum::{Router, body::Body, http::header::CONTENT_TYPE, routing::any};
 use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use serde_json::json;
-use sotto_proto::{Attachment, MAX_MESSAGE_BYTES, OpenRequest, crypto_client::CryptoClient};
+use sotto_proto::{Attachment, MAX_MESSAGE_BYTES, PeekRequest, crypto_client::CryptoClient};
 use sotto_tests::{installation::DELEGATION, proxy::Fault, world::World};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
@@ -88,9 +88,9 @@ async fn the_sidecar_bounds_a_message_and_a_batch() {
     let mut sidecar = CryptoClient::new(socket.connect_lazy());
     let too_large = sidecar.seal_attachment(Attachment { data: vec![0; MAX_MESSAGE_BYTES + 1] }).await;
     assert_eq!(too_large.unwrap_err().code(), Code::OutOfRange);
-    let too_many = OpenRequest { events: vec![String::new(); 129], ..Default::default() };
-    let too_many = sidecar.open(futures_util::stream::iter([too_many])).await.unwrap().into_inner().message().await;
-    assert!(too_many.unwrap_err().message().contains("at most 128"));
+    let too_many = PeekRequest { events: vec![String::new(); 129], ..Default::default() };
+    let too_many = sidecar.peek(too_many).await;
+    assert!(too_many.unwrap_err().message().contains("128 events at most"));
     let (owner, room) = w.room().await;
     w.answered(&owner, &room, "still").await;
 }

@@ -4,8 +4,6 @@ use reqwest::Method;
 use serde_json::{Value, json};
 use sotto_tests::{eventually, installation::DELEGATION, pause, proxy::Fault, world::World};
 
-use crate::JOBS;
-
 on_both_versions! {
     async fn a_slow_task_types_then_posts_a_placeholder_that_survives_a_kill_and_becomes_the_answer(agent) {
         let mut w = World::speaking(agent, &[("notify_after", "3s")]).await;
@@ -89,7 +87,7 @@ async fn a_polled_task_holds_no_worker_and_a_queued_job_says_so() {
     let queued = owner.mention(&room, &w.ghost, "/say-queued").await;
     assert_eq!(owner.hears(&room, &w.ghost, "is queued").await.replies_to(), Some(&*queued));
     w.answered(&guest, &room, "meanwhile").await;
-    w.sotto.row_reaches(JOBS, &long, "state = 'awaiting_task'").await;
+    w.sotto.job_reaches(&long, "awaiting_task").await;
 }
 
 #[tokio::test]

@@ -39,9 +39,11 @@ mod federation;
 mod files;
 mod frameworks;
 mod intake;
+mod isolation;
 mod limits;
 mod long_tasks;
 mod missing_keys;
+mod moderation;
 mod moving;
 mod operating;
 mod policy;
@@ -56,10 +58,6 @@ mod settings;
 mod sidecars;
 mod telemetry;
 mod trust;
-
-const ENVELOPES: &str = "bridge_encrypted_intake";
-const JOBS: &str = "bridge_delegations";
-const KEYLESS: &str = "attempts > 0";
 
 async fn scrape(url: &str) -> String {
     sotto_tests::http().get(url).send().await.unwrap().text().await.unwrap()

@@ -9,8 +9,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{ENVELOPES, KEYLESS};
-
 #[tokio::test]
 async fn a_late_key_is_used_after_a_crash_and_the_mentions_keep_their_order() {
     let mut w = World::start().await;
@@ -18,7 +16,7 @@ async fn a_late_key_is_used_after_a_crash_and_the_mentions_keep_their_order() {
     let kept = owner.withhold_keys(&room).await;
     owner.mention(&room, &w.ghost, "/say-one").await;
     let second = owner.mention(&room, &w.ghost, "/say-two").await;
-    w.sotto.row_reaches(ENVELOPES, &second, KEYLESS).await;
+    w.sotto.lacks_the_key_of(&second).await;
     w.sotto.restart().await;
     owner.wire.deliver(&kept.caught().await).await;
     owner.hears(&room, &w.ghost, "said-two.").await;
@@ -34,7 +32,7 @@ async fn a_key_wakes_its_own_session_only_and_the_first_attempt_fetches_nothing(
     for tag in ["never", "late"] {
         let kept = owner.withhold_keys(&room).await;
         let event = owner.mention(&room, &w.ghost, &format!("/say-{tag}")).await;
-        w.sotto.row_reaches(ENVELOPES, &event, KEYLESS).await;
+        w.sotto.lacks_the_key_of(&event).await;
         sent.push((event, kept.caught().await));
     }
     assert!(w.homeserver.seen(&format!("/event/{}", sent[1].0)).is_empty());
@@ -58,7 +56,7 @@ async fn a_missing_key_holds_up_neither_others_nor_for_long_its_own_sender() {
     w.answered(&owner, &room, "other").await;
     guest.room(&room).discard_room_key().await.unwrap();
     w.answered(&guest, &room, "own").await;
-    w.sotto.row_reaches(ENVELOPES, &keyless, "state = 'awaiting_key'").await;
+    w.sotto.envelope_reaches(&keyless, "awaiting_key").await;
 }
 
 #[tokio::test]
@@ -78,11 +76,11 @@ async fn each_target_needs_the_key_itself_and_the_others_do_not_wait_for_it() {
     };
     key_for(&w.ghost).await;
     owner.hears(&room, &w.ghost, "said-both.").await;
-    w.sotto.row_reaches(ENVELOPES, &asked, "state = 'awaiting_key'").await;
+    w.sotto.envelope_reaches(&asked, "awaiting_key").await;
     assert_eq!(w.calls("").len(), 1);
     key_for(&slow).await;
     owner.hears(&room, &slow, "said-both.").await;
-    w.sotto.row_reaches(ENVELOPES, &asked, "state = 'derived'").await;
+    w.sotto.envelope_reaches(&asked, "derived").await;
     assert_eq!(w.calls("").len(), 2);
 }
 
@@ -96,11 +94,11 @@ async fn a_redaction_or_a_purge_ends_a_waiting_envelope() {
     for _ in 0..3 {
         asked.push(guest.mention(&room, &w.ghost, "/say-never").await);
     }
-    w.sotto.row_reaches(ENVELOPES, &asked[2], KEYLESS).await;
+    w.sotto.lacks_the_key_of(&asked[2]).await;
     guest.redact(&room, &asked[0]).await;
     owner.redact(&room, &asked[1]).await;
     for redacted in &asked[..2] {
-        w.sotto.row_reaches(ENVELOPES, redacted, "terminal_reason = 'cancelled'").await;
+        w.sotto.envelope_reaches(redacted, "cancelled").await;
     }
     let _purged = w.homeserver.inject("/event/", Fault::Answer(404, json!({"errcode": "M_NOT_FOUND"}).to_string()));
     guest.wire.deliver(&kept.caught().await).await;
@@ -154,7 +152,7 @@ async fn a_flood_of_keyless_events_takes_a_quarter_of_the_room_and_few_requests(
     let flooder = w.guest("guest", &owner, &room).await;
     let _kept = flooder.withhold_keys(&room).await;
     let first = flooder.say(&room, "noise").await;
-    w.sotto.row_reaches(ENVELOPES, &first, KEYLESS).await;
+    w.sotto.lacks_the_key_of(&first).await;
     w.homeserver.forget();
     for _ in 1..25 {
         flooder.say(&room, "noise").await;
@@ -165,6 +163,8 @@ async fn a_flood_of_keyless_events_takes_a_quarter_of_the_room_and_few_requests(
     w.answered(&owner, &room, "unhindered").await;
 
     w.homeserver.sees("/sendToDevice/m.room_key_request").await;
-    pause(1).await;
-    assert!(w.homeserver.seen("/sendToDevice/m.room_key_request").len() <= 3);
+    // All ten are tried again, and that is for one session.
+    w.sotto.explains(&first, "tried again", |found| found["event"]["attempts"].as_i64() > Some(1)).await;
+    w.answered(&owner, &room, "afterwards").await;
+    assert_eq!(w.homeserver.seen("/sendToDevice/m.room_key_request").len(), 1);
 }

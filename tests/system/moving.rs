@@ -9,8 +9,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{ENVELOPES, JOBS, KEYLESS};
-
 async fn embedded() -> World {
     let mut w = World::stopped_on(false, &[]).await;
     w.add_agent("a", "", &[]);
@@ -28,11 +26,11 @@ async fn the_move_to_postgres_keeps_devices_keys_and_pending_work() {
     let identities = w.sotto.run("sotto-crypto", &["identities"]);
     let task = owner.mention(&room, &w.ghost, "/work-8-running").await;
     let queued = owner.mention(&room, &w.ghost, "/say-queued").await;
-    w.sotto.row_reaches(JOBS, &task, "state = 'awaiting_task'").await;
-    w.sotto.row_reaches(JOBS, &queued, "state = 'pending'").await;
+    w.sotto.job_reaches(&task, "awaiting_task").await;
+    w.sotto.job_reaches(&queued, "pending").await;
     let kept = owner.withhold_keys(&room).await;
     let keyless = owner.mention(&room, &other, "/say-keyless").await;
-    w.sotto.row_reaches(ENVELOPES, &keyless, KEYLESS).await;
+    w.sotto.lacks_the_key_of(&keyless).await;
 
     let (ledger, keys) = (scratch_database().await, scratch_database().await);
     let moves = |w: &World, program, url| w.sotto.feed(program, &["move-to-postgres"], &format!("{url}\r\n"));
@@ -55,7 +53,7 @@ async fn the_move_to_postgres_keeps_devices_keys_and_pending_work() {
     owner.send_as_is(&room, "m.room.encrypted", owner.stored(&room, &old).await["content"].take()).await;
     owner.hears(&room, &w.ghost, "said-running.").await;
     w.answered(&owner, &room, "after").await;
-    w.sotto.row_reaches(JOBS, &queued, "state = 'delivered'").await;
+    w.sotto.job_reaches(&queued, "delivered").await;
     w.kept_its_promises(&owner).await;
     assert_eq!((w.calls("").len(), w.sotto.run("sotto-crypto", &["identities"])), (5, identities));
     assert!(w.sotto.audit(IDENTITY).is_empty() && !w.sotto.dir.join("app/ledger.sqlite").exists());
@@ -69,7 +67,7 @@ async fn backups_taken_while_it_runs_are_restored_and_rerun_nothing() {
     let busy = w.agent.inject("/say-ahead", Fault::Hold);
     owner.mention(&room, &w.ghost, "/say-ahead").await;
     let queued = owner.mention(&room, &w.ghost, "/say-queued").await;
-    w.sotto.row_reaches(JOBS, &queued, "state = 'pending'").await;
+    w.sotto.job_reaches(&queued, "pending").await;
     let [ledger, keys] = ["ledger.backup", "keys.backup"].map(|name| w.folder.join(name).display().to_string());
     w.sotto.run("sotto", &["backup", &ledger]);
     w.sotto.run("sotto-crypto", &["backup", &keys]);
@@ -82,7 +80,6 @@ async fn backups_taken_while_it_runs_are_restored_and_rerun_nothing() {
 
     assert!(w.sotto.refused("sotto", &["restore", &ledger]).contains("stop that one first"));
     w.sotto.kill();
-    sotto_tests::pause(1).await;
     assert!(w.sotto.refused("sotto", &["restore", &keys]).contains("is no ledger"));
     w.sotto.run("sotto", &["restore", &ledger]);
     w.sotto.run("sotto-crypto", &["restore", &keys]);
@@ -109,7 +106,7 @@ async fn a_task_that_asked_and_finished_after_the_backup_is_not_answered_again()
     w.sotto.appservice.kill();
     w.sotto.run("sotto", &["restore", &backup]);
     w.sotto.start().await;
-    w.sotto.row_reaches(JOBS, &asked, "state = 'delivered'").await;
+    w.sotto.job_reaches(&asked, "delivered").await;
     w.kept_its_promises(&owner).await;
     assert_eq!(owner.times_heard(&room, &w.ghost, "said-once."), 1);
 }

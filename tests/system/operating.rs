@@ -8,8 +8,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{ENVELOPES, JOBS, KEYLESS};
-
 fn column(rows: &Value, name: &str) -> Value {
     rows.as_array().unwrap().iter().map(|row| row[name].clone()).collect()
 }
@@ -25,10 +23,10 @@ async fn every_kind_of_event_is_explained_and_counted_without_its_content() {
     w.sotto.audited(INTAKE, &garbage).await;
     let running = owner.mention(&room, &w.ghost, "/work-600-secretword").await;
     let queued = owner.mention(&room, &w.ghost, "/say-secretword").await;
-    w.sotto.row_reaches(JOBS, &running, "state = 'awaiting_task'").await;
+    w.sotto.job_reaches(&running, "awaiting_task").await;
     let _kept = owner.withhold_keys(&room).await;
     let keyless = owner.say(&room, "secretword").await;
-    w.sotto.row_reaches(ENVELOPES, &keyless, KEYLESS).await;
+    w.sotto.lacks_the_key_of(&keyless).await;
 
     let link = format!("https://matrix.to/#/{room}/{}?via=localhost", answered.replace('$', "%24"));
     for (event, explanation) in [
@@ -69,8 +67,8 @@ async fn jobs_that_need_a_look_come_first_until_dismissed_and_an_operator_can_ca
     drop(lost);
     let running = owner.mention(&room, &w.ghost, "/work-600-never").await;
     let queued = owner.mention(&room, &w.ghost, "/say-never").await;
-    w.sotto.row_reaches(JOBS, &running, "state = 'awaiting_task'").await;
-    w.sotto.row_reaches(JOBS, &queued, "state = 'pending'").await;
+    w.sotto.job_reaches(&running, "awaiting_task").await;
+    w.sotto.job_reaches(&queued, "pending").await;
 
     let jobs = w.sotto.json(&["jobs"]);
     assert_eq!(column(&jobs, "state"), json!(["ambiguous", "pending", "awaiting_task", "delivered"]));

@@ -98,7 +98,7 @@ async fn a_card_that_stops_verifying_quarantines_its_agent_until_its_new_key_is_
     let served = serve(&old);
     assert_eq!(ends_as(&w, &owner, &room).await, "answered");
     let running = owner.mention(&room, &w.ghost, "/work-600-never").await;
-    w.sotto.row_reaches(crate::JOBS, &running, "state = 'awaiting_task'").await;
+    w.sotto.job_reaches(&running, "awaiting_task").await;
     let tampered = serve(&old.replace("7.1", "7.2"));
     drop(served);
     assert_eq!(w.sotto.audited(DELEGATION, &running).await["terminal_reason"], "quarantined");

@@ -13,8 +13,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::JOBS;
-
 /// Stops the sidecar and runs `sotto-crypto recover`.
 pub fn recover(w: &mut World, key: &str) -> Output {
     w.sotto.sidecar.kill();
@@ -45,7 +43,7 @@ async fn a_full_loss_is_refused_then_recovered_under_the_same_identity_and_a_pen
 
     w.sotto.lose_keys().await;
     drop(busy);
-    w.sotto.row_reaches(JOBS, &pending, "state = 'reply_pending'").await;
+    w.sotto.job_reaches(&pending, "reply_pending").await;
     assert!(w.sotto.refused("sotto-crypto", &["serve"]).contains("run `sotto-crypto recover`"));
     let another_key = recovery_key(&World::start().await);
     for wrong in ["nonsense", &another_key] {

@@ -3,8 +3,6 @@
 use serde_json::Value;
 use sotto_tests::{eventually, pause, process::Process, proxy::Fault, world::World};
 
-use crate::JOBS;
-
 const UNLIMITED: [(&str, &str); 2] = [("sender_rate_burst", "1000"), ("room_rate_burst", "1000")];
 
 /// The jobs that either replica has audited.
@@ -40,9 +38,8 @@ async fn a_cancel_taken_by_one_replica_wakes_the_worker_in_the_other() {
     let ghost = w.add_agent("b", "/1.0-rpc-stream", &[]);
     let (owner, room) = w.room().await;
     let asked = owner.mention(&room, &ghost, "/work-600-never").await;
-    w.sotto.row_reaches(JOBS, &asked, "state = 'awaiting_task'").await;
+    w.sotto.job_reaches(&asked, "awaiting_task").await;
     let (_replica, replica_url) = w.sotto.replica().await;
-    pause(2).await;
     w.pushes.switch_to(&replica_url);
     owner.say(&room, "!cancel").await;
     owner.hears(&room, &ghost, "was cancelled").await;
@@ -58,7 +55,7 @@ async fn the_work_of_a_killed_or_frozen_replica_moves_and_the_thawed_one_repeats
         let task = owner.mention(&room, &streaming, "/work-8-moved").await;
         owner.mention(&room, &w.ghost, "/say-doubtful").await;
         calling.caught().await;
-        w.sotto.row_reaches(JOBS, &task, "state = 'awaiting_task'").await;
+        w.sotto.job_reaches(&task, "awaiting_task").await;
 
         let (_replica, replica_url) = w.sotto.replica().await;
         w.pushes.switch_to(&replica_url);

@@ -3,8 +3,6 @@
 use serde_json::json;
 use sotto_tests::{installation::DELEGATION, pause, person::megolm, proxy::Fault, world::World};
 
-use crate::JOBS;
-
 #[tokio::test]
 async fn a_stored_answer_waits_for_the_sidecar_and_is_sealed_when_it_is_sent() {
     let mut w = World::start().await;
@@ -14,7 +12,7 @@ async fn a_stored_answer_waits_for_the_sidecar_and_is_sealed_when_it_is_sent() {
     busy.caught().await;
     w.sotto.sidecar.kill();
     drop(busy);
-    w.sotto.row_reaches(JOBS, &asked, "state = 'reply_pending' AND prompt IS NULL").await;
+    w.sotto.job_reaches(&asked, "reply_pending").await;
     w.sotto.kill();
     assert_eq!(w.sotto.ledger("SELECT kind FROM bridge_outbox WHERE content LIKE '%said-kept.%'").await, [["outcome"]]);
     w.sotto.start().await;

@@ -4,10 +4,10 @@ use sotto_tests::{
     eventually, installation::DELEGATION, pause, person::mention, process::free_port, proxy::Fault, world::World,
 };
 
-use crate::{ENVELOPES, scrape};
+use crate::scrape;
 
 #[tokio::test]
-async fn small_talk_costs_no_request_and_an_answer_three_with_one_opening() {
+async fn small_talk_costs_no_request_and_an_answer_three() {
     let metrics = format!("127.0.0.1:{}", free_port());
     let w = World::with(&[("crypto_metrics_listen", &metrics)]).await;
     let (owner, room) = w.room().await;
@@ -21,18 +21,18 @@ async fn small_talk_costs_no_request_and_an_answer_three_with_one_opening() {
         count.unwrap().parse::<u32>().unwrap()
     };
     w.homeserver.forget();
-    w.sotto.row_reaches(ENVELOPES, &owner.say(&room, "only chatting").await, "state = 'derived'").await;
+    w.sotto.envelope_reaches(&owner.say(&room, "only chatting").await, "derived").await;
     assert_eq!(w.homeserver.seen("user_id").len(), 0);
 
     let before = openings().await;
     w.answered(&owner, &room, "again").await;
     // A slow machine may add typing and a placeholder.
     assert_eq!(["/sync", "/members", "/keys/", "/state/"].map(|path| w.homeserver.seen(path).len()), [1, 1, 0, 0]);
-    assert_eq!(openings().await, before + 1);
+    assert_eq!(openings().await, before + 2, "one peek, and one authentication");
 }
 
 #[tokio::test]
-async fn mentions_that_get_no_answer_soon_cost_no_more_reads_of_the_members() {
+async fn mentions_that_start_no_job_cost_no_read_of_the_members() {
     let w = World::start().await;
     let (owner, room) = w.room().await;
     w.answered(&owner, &room, "warm").await;
@@ -40,9 +40,9 @@ async fn mentions_that_get_no_answer_soon_cost_no_more_reads_of_the_members() {
     for _ in 0..7 {
         let mut notice = mention(&w.ghost, "/say-never");
         notice["msgtype"] = "m.notice".into();
-        w.sotto.row_reaches(ENVELOPES, &owner.post(&room, notice).await, "state = 'derived'").await;
+        w.sotto.envelope_reaches(&owner.post(&room, notice).await, "derived").await;
     }
-    assert_eq!(w.homeserver.seen("/members").len(), 4);
+    assert_eq!(w.homeserver.seen("/members").len(), 0);
 }
 
 #[tokio::test]
@@ -63,13 +63,13 @@ async fn nothing_is_fetched_again_until_the_sidecar_is_back() {
     let (owner, room) = w.room().await;
     w.sotto.sidecar.kill();
     let asked = owner.mention(&room, &w.ghost, "/say-kept").await;
-    w.sotto.row_reaches(ENVELOPES, &asked, "state = 'awaiting_key'").await;
+    w.sotto.envelope_reaches(&asked, "awaiting_key").await;
     w.sotto.appservice.kill();
     w.sotto.appservice.start();
-    pause(1).await;
+    w.sotto.appservice.logs("need `sotto-crypto serve`").await;
     w.homeserver.forget();
     for _ in 0..3 {
-        w.sotto.row_reaches(ENVELOPES, &owner.say(&room, "more").await, "state = 'awaiting_key'").await;
+        w.sotto.envelope_reaches(&owner.say(&room, "more").await, "awaiting_key").await;
         pause(1).await;
     }
     assert_eq!(w.homeserver.seen("/event/").len(), 0);

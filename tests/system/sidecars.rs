@@ -4,8 +4,6 @@ use std::{collections::HashSet, fs};
 
 use sotto_tests::{eventually, person::Person, process::Process, world::World};
 
-use crate::{ENVELOPES, KEYLESS};
-
 /// With enough ghosts that each sidecar is all but sure to be first for some.
 async fn pair() -> (World, Process) {
     let mut w = World::stopped_on(true, &[("sender_rate_burst", "1000"), ("room_rate_burst", "1000")]).await;
@@ -45,7 +43,7 @@ async fn sidecars_share_the_ghosts_and_take_over_from_the_killed_and_the_frozen_
     // The key lands after the sidecar that was waiting for it has gone.
     let kept = owner.withhold_keys(&room).await;
     let late = owner.mention(&room, &w.ghost, "/say-late").await;
-    w.sotto.row_reaches(ENVELOPES, &late, KEYLESS).await;
+    w.sotto.lacks_the_key_of(&late).await;
     w.sotto.sidecar.kill();
     let keys = kept.caught().await;
     drop(kept);

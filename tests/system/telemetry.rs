@@ -11,7 +11,7 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::{JOBS, scrape};
+use crate::scrape;
 
 #[tokio::test]
 async fn one_trace_runs_through_the_push_the_sidecar_the_agent_and_the_reply() {
@@ -54,7 +54,7 @@ async fn both_processes_serve_metrics_with_no_identifier_and_every_alert_names_a
     let (owner, room) = w.room().await;
     w.sotto.audited(DELEGATION, &owner.mention(&room, &w.ghost, "/say-secretword").await).await;
     w.sotto.audited(INTAKE, &owner.send_as_is(&room, "m.room.encrypted", json!({ "algorithm": "other" })).await).await;
-    w.sotto.row_reaches(JOBS, &owner.mention(&room, &w.ghost, "/work-600-x").await, "state = 'awaiting_task'").await;
+    w.sotto.job_reaches(&owner.mention(&room, &w.ghost, "/work-600-x").await, "awaiting_task").await;
 
     let metrics =
         scrape(&w.sotto.metrics_url).await + scrape(&format!("http://{sidecar_metrics}/metrics")).await.as_str();

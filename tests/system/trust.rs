@@ -17,8 +17,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::ENVELOPES;
-
 async fn is_refused(w: &World, person: &Person, room: &str) {
     let asked = person.mention(room, &w.ghost, "/say-never").await;
     assert_eq!(w.sotto.audited(INTAKE, &asked).await["terminal_reason"], "untrusted_device");
@@ -42,7 +40,7 @@ async fn an_unsigned_device_of_a_signed_user_can_neither_invoke_nor_read() {
     owner.cross_sign().await;
     let unsigned = Person::log_in(&w.synapse_url, &owner.id, None).await;
     let small_talk = unsigned.say(&room, "only chatting").await;
-    w.sotto.row_reaches(ENVELOPES, &small_talk, "state = 'derived'").await;
+    w.sotto.envelope_reaches(&small_talk, "derived").await;
     let answer = w.answered(&owner, &room, "signed").await;
     assert_eq!(owner.times_heard(&room, &w.ghost, "verify that device"), 0);
     w.homeserver.sees(&format!("/sendToDevice/m.room_key.withheld {}", unsigned.device)).await;

@@ -5,9 +5,10 @@ use std::{sync::Arc, time::Duration};
 use futures_util::StreamExt;
 use tokio::time::{sleep, timeout};
 
-use super::{Backend, Result, Task, Updates};
+use super::{Backend, Result, SendPermit, Task, Updates};
 use crate::{
     clock,
+    memory::{Allowance, SMALL_BYTES},
     model::{
         Timestamp, UserId,
         agent::Timeouts,
@@ -27,6 +28,7 @@ pub struct Exchange {
     pub transcript: Transcript,
     backend: Arc<dyn Backend>,
     asker: UserId,
+    allowance: Allowance,
     began_at: Timestamp,
     stream: Option<(Updates, OpenStream)>,
     /// The stream was joined late, so it is no full account.
@@ -44,6 +46,7 @@ impl Exchange {
     pub fn new(
         backend: Arc<dyn Backend>,
         asker: UserId,
+        allowance: Allowance,
         transcript: Transcript,
         updates: Option<Updates>,
         began_at: Timestamp,
@@ -51,6 +54,7 @@ impl Exchange {
         Self {
             transcript,
             asker,
+            allowance,
             began_at,
             was_resumed: false,
             needs_poll: updates.is_none(),
@@ -107,8 +111,8 @@ impl Exchange {
     }
 
     /// Asks the agent to stop. The stream stays open unless it has.
-    pub async fn cancel(&mut self) -> Result<()> {
-        let update = self.backend.cancel(self.task()).await?;
+    pub async fn cancel(&mut self, permit: SendPermit) -> Result<()> {
+        let update = self.backend.cancel(self.task(), permit).await?;
         self.apply_beside_stream(update);
         Ok(())
     }
@@ -135,7 +139,14 @@ impl Exchange {
 
     async fn listen(&mut self, until: Timestamp) -> Result<()> {
         let Some((updates, stream)) = &mut self.stream else { return Ok(()) };
-        let Ok(next) = timeout(until.since(clock::now()), updates.next()).await else { return Ok(()) };
+        let (allowance, is_large) = (&self.allowance, self.transcript.size() > SMALL_BYTES);
+        let next = async {
+            if is_large {
+                allowance.cover(None).await;
+            }
+            updates.next().await
+        };
+        let Ok(next) = timeout(until.since(clock::now()), next).await else { return Ok(()) };
         *stream = OpenStream { heard_at: clock::now(), checked_at: clock::now() };
         match next {
             Some(Ok(update)) => self.apply(update),
@@ -182,13 +193,20 @@ impl Exchange {
 
     fn apply(&mut self, update: Update) {
         self.transcript.apply(update);
+        if self.transcript.size() <= SMALL_BYTES {
+            self.allowance.release();
+        }
         let now = clock::now();
         let wait = if self.has_shown_news { edit_interval(now.since(self.began_at)) / 2 } else { FIRST_DRAFT_AFTER };
         self.draft_due_at.get_or_insert(now + wait);
     }
 
     fn task(&self) -> Task<'_> {
-        Task { id: self.transcript.ids.task.as_deref().unwrap_or_default(), asker: &self.asker }
+        Task {
+            id: self.transcript.ids.task.as_deref().unwrap_or_default(),
+            asker: &self.asker,
+            allowance: &self.allowance,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ mod http;
 mod link;
 
 use std::{
-    collections::HashMap,
+    collections::{BTreeSet, HashMap},
     sync::{Arc, Mutex, MutexGuard, PoisonError},
     time::Duration,
 };
@@ -20,7 +20,11 @@ use reqwest::Client;
 use tokio::{sync::Semaphore, time::Instant};
 use uuid::Uuid;
 
-use crate::model::{Private, UserId, agent::Agent, failure::Failure, file::File, job::JobEnd, update::Update};
+use crate::{
+    ledger::Durable,
+    memory::{Allowance, Reservation},
+    model::{Private, UserId, agent::Agent, failure::Failure, file::File, job::JobEnd, update::Update},
+};
 
 const FRESH_FOR: Duration = Duration::from_mins(5);
 /// How long an agent whose card has stopped verifying can still be called.
@@ -40,6 +44,19 @@ pub struct Request {
     pub asker_name: Option<Private<String>>,
     pub texts: Vec<Private<String>>,
     pub files: Vec<File>,
+    /// For large files. It is given back once they have been written to the agent.
+    pub reserved: Option<Reservation>,
+    /// For the response.
+    pub allowance: Allowance,
+}
+
+/// What a message or a cancel needs in order to be sent.
+#[derive(Clone, Copy)]
+pub enum SendPermit {
+    /// The commit that forbids a second one is on the disk.
+    Recorded(Durable),
+    /// An operator is trying the agent, so there is no job.
+    Trial,
 }
 
 /// A task that the agent has named, and for whom it runs.
@@ -47,6 +64,8 @@ pub struct Request {
 pub struct Task<'a> {
     pub id: &'a str,
     pub asker: &'a UserId,
+    /// For the response.
+    pub allowance: &'a Allowance,
 }
 
 /// Who the agent says that it is, and what it can do.
@@ -91,17 +110,17 @@ pub trait Backend: Send + Sync {
     async fn icon(&self) -> Option<Vec<u8>>;
 
     /// Returns once the agent has responded at all.
-    async fn start(&self, request: &Request) -> Result<Updates>;
+    async fn start(&self, request: Request, permit: SendPermit) -> Result<Updates>;
 
     /// The same, for the answer to a task's question.
-    async fn answer(&self, task_id: &str, request: &Request) -> Result<Updates>;
+    async fn answer(&self, task_id: &str, request: Request, permit: SendPermit) -> Result<Updates>;
 
     /// `None` if the task has to be polled.
     async fn resume(&self, task: Task<'_>) -> Option<Updates>;
 
     async fn poll(&self, task: Task<'_>) -> Result<Update>;
 
-    async fn cancel(&self, task: Task<'_>) -> Result<Update>;
+    async fn cancel(&self, task: Task<'_>, permit: SendPermit) -> Result<Update>;
 
     /// Tries the address that is called, in a way that runs nothing.
     async fn check(&self) -> Vec<Finding>;
@@ -121,12 +140,20 @@ pub struct Backends {
     /// A stream holds a worker. Past this many, tasks are polled, so that long ones cannot block all others.
     stream_slots: Arc<Semaphore>,
     wiretap: Option<Wiretap>,
+    /// The ghosts whose agents did not respond to the latest try.
+    down: Mutex<BTreeSet<UserId>>,
 }
 
 impl Backends {
     pub fn new(most_streams: usize, wiretap: Option<Wiretap>) -> anyhow::Result<Self> {
         let stream_slots = Arc::new(Semaphore::new(most_streams));
-        Ok(Self { http: link::client().build()?, connected: Mutex::default(), stream_slots, wiretap })
+        Ok(Self {
+            http: link::client().build()?,
+            connected: Mutex::default(),
+            stream_slots,
+            wiretap,
+            down: Mutex::default(),
+        })
     }
 
     /// Reads the agent's credentials and its card, unless that was done lately.
@@ -141,7 +168,9 @@ impl Backends {
         let link = Link::new(&self.http, &agent.url, &agent.credentials, self.wiretap).map_err(|error| {
             Failure::new(JobEnd::CardUnusable, format_args!("the agent's credentials are unusable: {error:#}"))
         })?;
-        let backend = Arc::new(a2a::A2a::connect(link, agent, self.stream_slots.clone()).await?);
+        let backend = a2a::A2a::connect(link, agent, self.stream_slots.clone()).await;
+        let backend = Arc::new(backend.inspect_err(|failure| self.note_failure(&agent.ghost, failure))?);
+        self.note_response(&agent.ghost);
         let mut connected = self.connected();
         // Those of agents that have been removed or reloaded.
         connected.retain(|_, known| Arc::strong_count(&known.agent) > 1);
@@ -164,6 +193,24 @@ impl Backends {
     /// An agent that has been away may come back with another card.
     pub fn forget(&self, ghost: &UserId) {
         self.connected().remove(ghost);
+    }
+
+    pub fn note_failure(&self, ghost: &UserId, failure: &Failure) {
+        if matches!(failure.end, JobEnd::AgentUnreachable | JobEnd::AcknowledgementLost) {
+            self.down().insert(ghost.clone());
+        }
+    }
+
+    pub fn note_response(&self, ghost: &UserId) {
+        self.down().remove(ghost);
+    }
+
+    pub fn is_down(&self, ghost: &UserId) -> bool {
+        self.down().contains(ghost)
+    }
+
+    fn down(&self) -> MutexGuard<'_, BTreeSet<UserId>> {
+        self.down.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn connected(&self) -> MutexGuard<'_, HashMap<UserId, Connected>> {

@@ -89,12 +89,12 @@ fn of_the_job(job: &JobRecord, event: &EventId, is_a_ghosts: bool) -> String {
         _ => "is with the agent".into(),
     };
     let reply = job.reply_event_id.iter().map(|reply| format!(" The reply is {reply}."));
-    let setback = job.setback.iter().map(|setback| format!(" Its last try failed: {setback}."));
+    let failure = job.retry_reason.iter().map(|reason| format!(" Its last try failed: {reason}."));
     format!(
         "{relation} job {} of {}, which {standing}.{}",
         job.id,
         job.ghost_mxid,
-        String::from_iter(reply.chain(setback))
+        String::from_iter(reply.chain(failure))
     )
 }
 

@@ -14,8 +14,9 @@ use super::{
 use crate::{
     clock,
     config::Config,
-    ledger::{Intervention, JobFilter, JobRecord, Ledger, Records},
+    ledger::{JobFilter, JobRecord, Ledger, Records},
     model::RoomId,
+    operator::{self, Intervention},
     service::admin::Running,
 };
 
@@ -60,6 +61,8 @@ pub struct Jobs {
 enum Action {
     /// Cancel a job, as its asker could
     Cancel(One),
+    /// Give up a reply that cannot be posted, which frees its conversation
+    Drop(One),
     /// Stop listing an ambiguous or dead job first
     Dismiss(One),
 }
@@ -76,6 +79,7 @@ impl Jobs {
     pub async fn run(self) -> Result<()> {
         let report = match (self.action, self.dir) {
             (Some(Action::Cancel(one)), _) => return intervene(Intervention::Cancel(one.job), one).await,
+            (Some(Action::Drop(one)), _) => return intervene(Intervention::DropReply(one.job), one).await,
             (Some(Action::Dismiss(one)), _) => return intervene(Intervention::Dismiss(one.job), one).await,
             (None, dir) => Report { dir: Dir { dir: dir.unwrap_or_default() }, json: self.json },
         };
@@ -87,7 +91,7 @@ impl Jobs {
             JobFilter { state: self.state, ghost: ghost.transpose()?, room: self.room, most: self.limit.into() };
         let jobs = Records(&database).jobs(&filter).await?;
         let row = |job: &JobRecord| {
-            let why = job.terminal_reason.map(|end| end.to_string()).or(job.setback.clone()).unwrap_or_default();
+            let why = job.terminal_reason.map(|end| end.to_string()).or(job.retry_reason.clone()).unwrap_or_default();
             let (ghost, event) = (job.ghost_mxid.localpart().into(), job.matrix_event_id.to_string());
             [
                 job.id.to_string(),
@@ -111,15 +115,19 @@ async fn intervene(intervention: Intervention, One { job, dir }: One) -> Result<
     let applied = match Running(&layout).intervene(intervention).await? {
         Some(applied) => applied,
         None => {
-            let ledger = Ledger::open(&config.ledger, config.rules().1).await?;
-            let applied = ledger.intervene(intervention, clock::now()).await;
+            let ledger = Ledger::open(&config.ledger).await?;
+            let applied = operator::intervene(&ledger, &config.conduct, intervention, clock::now()).await;
             ledger.close().await;
             applied?
         }
     };
     match (applied, intervention) {
         (None, _) => bail!(NotFound(format!("there is no job {job}"))),
-        (Some(false), Intervention::Cancel(_)) => bail!("job {job} has its outcome already"),
+        (Some(false), Intervention::Cancel(_)) => {
+            bail!("job {job} has its outcome already; `sotto jobs drop {job}` gives up a reply that is stuck")
+        }
+        (Some(false), Intervention::DropReply(_)) => bail!("job {job} has no reply waiting"),
+        (Some(true), Intervention::DropReply(_)) => println!("The reply of job {job} is dropped."),
         (Some(false), Intervention::Dismiss(_)) => bail!("job {job} is neither ambiguous nor dead"),
         (Some(true), Intervention::Cancel(_)) => println!("Job {job} is being cancelled. Its room will be told."),
         (Some(true), Intervention::Dismiss(_)) => println!("Job {job} is dismissed."),

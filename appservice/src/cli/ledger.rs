@@ -13,6 +13,7 @@ use crate::{
     clock,
     config::Config,
     ledger::{Ledger, SCHEMA},
+    operator,
 };
 
 pub async fn back_up(layout: &Layout, file: &Path) -> Result<()> {
@@ -40,9 +41,9 @@ pub async fn move_to_postgres(layout: &Layout) -> Result<()> {
 }
 
 async fn set_floor(config: &Config, location: &Location) -> Result<()> {
-    let ledger = Ledger::open(location, config.rules().1).await?;
+    let ledger = Ledger::open(location).await?;
     ensure!(ledger.is_alone(), "another sotto is using this ledger; stop every replica first");
-    let uncertain = ledger.set_restore_floor(clock::now()).await?;
+    let uncertain = operator::mark_restored(&ledger, &config.conduct, clock::now()).await?;
     ledger.close().await;
     println!("Nothing sent before now will start. Jobs that may have run since the backup: {uncertain}.");
     Ok(())

@@ -18,6 +18,7 @@ pub async fn run(report: Report) -> Result<()> {
         Ok(None) => "not running".into(),
         Err(problem) => format!("not ready: {problem}"),
     };
+    let agents_down = Running(&report.dir.layout()).agents_down().await.ok().flatten().unwrap_or_default();
     let (rooms, encrypted_rooms, need_a_look) = records.totals().await?;
     let (known, backlog) = (records.ghosts().await?, records.backlog().await?);
     let episodes = records.episodes(clock::now() - EPISODES_SHOWN_FOR).await?;
@@ -31,7 +32,7 @@ pub async fn run(report: Report) -> Result<()> {
         "ghosts": Vec::from_iter(ghosts.iter().map(|(ghost, device, rooms, invites)| {
             json!({ "ghost_mxid": ghost, "device_id": device, "rooms": rooms, "invites": invites })
         })),
-        "waiting": backlog, "key_loss_episodes": episodes,
+        "waiting": backlog, "key_loss_episodes": episodes, "agents_down": agents_down,
     });
     report.print(&found, || {
         let ghosts = ghosts.iter().map(|(ghost, device, rooms, invites)| {
@@ -44,6 +45,8 @@ pub async fn run(report: Report) -> Result<()> {
         let sections = [
             Some(format!("The appservice is {service}. Rooms: {rooms}, of which {encrypted_rooms} encrypted.")),
             Some(table(["GHOST", "DEVICE", "ROOMS", "INVITES"], ghosts)),
+            (!agents_down.is_empty())
+                .then(|| table(["AGENT IS DOWN"], agents_down.iter().map(|ghost| [ghost.to_string()]))),
             Some(if backlog.is_empty() {
                 "No work is waiting.".into()
             } else {

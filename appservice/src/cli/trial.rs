@@ -8,9 +8,10 @@ use uuid::Uuid;
 
 use super::report::printable;
 use crate::{
-    backend::{Backends, Exchange, Request},
+    backend::{Backends, Exchange, Request, SendPermit},
     clock,
     config::Config,
+    memory::Allowance,
     model::{
         Private, UserId,
         agent::Agent,
@@ -31,7 +32,7 @@ pub async fn run(layout: &Layout, name: &str, text: String) -> Result<()> {
     let agent = config.agents.values().find(|agent| agent.name == name);
     let agent = agent.with_context(|| format!("there is no agent called `{name}`"))?;
     let asker = format!("@sotto-try:{}", config.shared.namespace.server).parse()?;
-    let presentation = Presentation::new(Some(agent), &config.files);
+    let presentation = Presentation::new(Some(agent), &config.files, false);
     let backends = Backends::new(1, Some(print))?;
 
     let mut exchange = match start(&backends, agent, asker, Private(text)).await {
@@ -57,7 +58,7 @@ pub async fn run(layout: &Layout, name: &str, text: String) -> Result<()> {
                 let question = presentation.question(&exchange.transcript);
                 print_bodies("A room would be asked:", &[question.preamble, question.bodies].concat());
                 // Nobody is going to answer it.
-                let _ = exchange.cancel().await;
+                let _ = exchange.cancel(SendPermit::Trial).await;
                 return Ok(());
             }
             Step::Finish => return report(&presentation.outcome(&exchange.transcript), exchange.transcript.error()),
@@ -82,11 +83,20 @@ async fn start(
     let backend = backends.of(agent).await?;
     let message_id = Uuid::from_u128(rand::random());
     let context_id = agent.protocol.first_context_id(message_id);
-    let request =
-        Request { message_id, context_id, asker, asker_name: None, texts: vec![text.clone()], files: Vec::new() };
-    let updates = backend.start(&request).await?;
+    let allowance = Allowance::unshared(agent.ghost.clone());
+    let request = Request {
+        message_id,
+        context_id,
+        asker: asker.clone(),
+        asker_name: None,
+        texts: vec![text.clone()],
+        files: Vec::new(),
+        reserved: None,
+        allowance: allowance.clone(),
+    };
+    let updates = backend.start(request, SendPermit::Trial).await?;
     let transcript = Transcript::new(AgentIds::default(), Earlier { prompt: text, ..Earlier::default() });
-    Ok(Exchange::new(backend, request.asker, transcript, Some(updates), clock::now()))
+    Ok(Exchange::new(backend, asker, allowance, transcript, Some(updates), clock::now()))
 }
 
 fn report_failure(presentation: &Presentation, failure: Failure, draft: &Private<String>) -> Result<()> {

@@ -21,12 +21,13 @@ use sotto_common::{
 use tokio::sync::watch;
 
 use crate::{
-    ledger::{self, Rules},
+    ledger,
     model::{
         agent::{Agents, Timeouts},
         file::{DEFAULT_TYPES, FilePolicy, LARGEST_FILE_CAP},
         limits::{Conduct, Limits, Rate},
     },
+    policy::Rules,
     sidecar::Address,
 };
 
@@ -65,7 +66,7 @@ impl Config {
         SettingsFile::describe("sotto.toml", format, |top| Self::read(&Layout(PathBuf::new()), top))
     }
 
-    /// The ledger's rules, and the way to change their agents.
+    /// The rules for decisions, and the way to change their agents.
     pub fn rules(&self) -> (watch::Sender<Arc<Agents>>, Rules) {
         let (reload, agents) = watch::channel(self.agents.clone());
         let (limits, conduct, namespace) = (self.limits.clone(), self.conduct.clone(), self.shared.namespace.clone());
@@ -91,7 +92,7 @@ impl Config {
             ledger: top.or("database_url", ledger::embedded(layout), "A `postgres://` URL for the ledger. Without it the ledger is in SQLite."),
             sidecars: top.list_or("sidecar", &[], "The sidecar's socket, as `init` writes it, or `https://HOST:PORT` of each sidecar. With none, only clear rooms are served."),
             folder: layout.app(),
-            concurrency: top.or("concurrency", 64u32, "How many agent calls run at once, and how many sends. Up to half of the calls stream; the rest are polled.") as usize,
+            concurrency: top.or("concurrency", 64u32, "How many agent calls run at once, and how many sends. One agent gets three quarters at most. Up to half of the calls stream; the rest are polled.") as usize,
             limits: read_limits(top),
             timeouts,
             conduct: read_conduct(top),

@@ -2,16 +2,15 @@
 
 use std::time::Duration;
 
-use super::{MAX_FAILED_CONNECTS, Step, Stop, Worker};
+use super::{Step, Stop, Worker, call::Cleared};
 use crate::{
-    backend::Exchange,
+    backend::{Exchange, SendPermit},
     clock,
-    dispatch::insist,
-    ledger::ControlEnd,
+    ledger::{controls, envelopes, rooms},
     model::{
         catalogue,
         failure::Failure,
-        job::{Control, JobEnd, Prompt},
+        job::{Control, ControlKind, ControlState, JobEnd, JobState, Prompt},
         update::TaskState,
     },
 };
@@ -20,50 +19,77 @@ use crate::{
 const RECHECK_QUESTION: Duration = Duration::from_secs(5);
 
 impl Worker {
+    /// It reads the ledger only if there may be one.
+    pub(super) async fn next_control(&mut self) -> Step<Option<Control>> {
+        if !self.nudges.borrow_and_update().has_changed() && !self.may_have_control {
+            return Ok(None);
+        }
+        let next = Control::next_of(self.stage.ledger.read(controls::of_job(self.job.lease.id)).await?);
+        self.may_have_control = next.is_some();
+        Ok(next)
+    }
+
     /// For a job whose question is open. Returns the next turn, if the asker has answered.
     pub(super) async fn await_input(&mut self) -> Step<Option<Exchange>> {
-        let context = self.context.clone();
-        while let Some(control) = context.ledger.next_control(&self.job).await? {
-            let Some(answer) = &control.answer else { return Err(self.cancel_question(&control).await) };
-            if let Some(exchange) = self.answer(&control, answer).await? {
-                return Ok(Some(exchange));
+        while let Some(control) = self.next_control().await? {
+            let exchange = match &control.kind {
+                ControlKind::Cancel => return Err(self.cancel_question(&control).await),
+                ControlKind::Answer(Some(answer)) if control.state == ControlState::Pending => {
+                    self.answer(&control, answer).await?
+                }
+                // A restore has left it open whether this was sent.
+                ControlKind::Answer(Some(_)) => {
+                    self.end_control(&control, ControlState::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await?;
+                    None
+                }
+                ControlKind::Answer(None) => self.refuse_answer(&control, JobEnd::InternalError).await?,
+            };
+            if exchange.is_some() {
+                return Ok(exchange);
             }
         }
-        // Time during which Sotto is down does not count: the answer may have been given, and not have been read yet.
-        let since = context.ledger.unanswered_since(&self.job).await?.filter(|_| *context.is_caught_up.borrow());
-        let until = since.map_or(clock::now() + RECHECK_QUESTION, |since| since + self.timeouts().input_wait);
+        let mention = &self.job.work.mention;
+        // The answer may have been given and not been read yet, so time during which Sotto is down does not count.
+        let is_behind = self.stage.ledger.read(envelopes::has_untried(&mention.room_id, &mention.sender_mxid)).await?
+            || !*self.stage.readiness.is_caught_up.borrow();
+        let until = match self.job.work.state {
+            JobState::AwaitingInput { question_sent_at: Some(sent_at), .. } if !is_behind => {
+                sent_at + self.timeouts().input_wait
+            }
+            _ => clock::now() + RECHECK_QUESTION,
+        };
         if until <= clock::now() {
             return Err(Stop::End(JobEnd::InputTimeout));
         }
-        context.ledger.rest(&self.job, until, clock::now()).await?;
+        self.rest(until).await?;
         Ok(None)
     }
 
     /// For a task that is working.
     pub(super) async fn apply(&mut self, control: &Control, exchange: &mut Exchange) -> Step {
-        if control.answer.is_some() {
+        if !control.is_cancel() {
             // An earlier worker may have sent it. Polling the task will show whether it arrived.
-            return self.end_control(control, ControlEnd::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await;
+            return self.end_control(control, ControlState::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await;
         }
-        if control.was_prepared {
-            return self.uncancelled(control, ControlEnd::Ambiguous, catalogue::CANCEL_UNCONFIRMED, exchange).await;
+        if control.state == ControlState::A2aPrepared {
+            return self.uncancelled(control, ControlState::Ambiguous, catalogue::CANCEL_UNCONFIRMED, exchange).await;
         }
-        self.context.ledger.prepare_control(&mut self.job, control, clock::now()).await?;
-        let Err(failure) = exchange.cancel().await else {
-            self.end_control(control, ControlEnd::Done, None).await?;
+        let prepared = self.prepare(|plan| plan.prepare_control(&control.event)).await?;
+        let Err(failure) = exchange.cancel(SendPermit::Recorded(prepared)).await else {
+            self.end_control(control, ControlState::Done, None).await?;
             let is_idle = exchange.transcript.state() == TaskState::InputRequired;
             return if is_idle { Err(Stop::End(JobEnd::Cancelled)) } else { Ok(()) };
         };
         let (end, remark) = match failure.end {
             JobEnd::TaskLost => return Err(Stop::Fail(failure)),
-            JobEnd::AgentUnreachable if self.job.lease.failures < MAX_FAILED_CONNECTS => {
+            JobEnd::AgentUnreachable if self.may_connect_again() => {
                 return Err(self.never_left(control, failure).await);
             }
-            JobEnd::AgentUnreachable => (ControlEnd::Dropped, catalogue::CANCEL_UNCONFIRMED),
+            JobEnd::AgentUnreachable => (ControlState::Dropped, catalogue::CANCEL_UNCONFIRMED),
             JobEnd::AcknowledgementLost | JobEnd::ResponseUnreadable | JobEnd::ResponseTooLarge => {
-                (ControlEnd::Ambiguous, catalogue::CANCEL_UNCONFIRMED)
+                (ControlState::Ambiguous, catalogue::CANCEL_UNCONFIRMED)
             }
-            _ => (ControlEnd::Done, catalogue::CANCEL_REFUSED),
+            _ => (ControlState::Done, catalogue::CANCEL_REFUSED),
         };
         self.uncancelled(control, end, remark, exchange).await
     }
@@ -72,18 +98,21 @@ impl Worker {
     async fn answer(&mut self, control: &Control, answer: &Prompt) -> Step<Option<Exchange>> {
         let known = self.known_task()?.clone();
         let cleared = async {
-            let backend = self.clear_to_send(answer, control.arrived_as).await?;
-            Ok((backend, self.request(answer, &control.event, known.context.clone()).await?))
+            let room = self.stage.ledger.read(rooms::facts(&self.job.work.mention.room_id)).await?;
+            let Cleared { backend, asker_name } = self.clear_to_send(answer, control.arrived_as, &room).await?;
+            Ok((backend, self.request(answer, &control.event, asker_name).await?))
         };
-        let (backend, request) = match cleared.await {
-            Err(Stop::End(end)) if end.faults_the_message() => {
-                self.end_control(control, ControlEnd::Dropped, Some(catalogue::job_ended(end))).await?;
-                return Ok(None);
-            }
+        let (backend, (mut request, quoted_at)) = match cleared.await {
+            Err(Stop::End(end)) if end.faults_the_message() => return self.refuse_answer(control, end).await,
             cleared => cleared?,
         };
-        self.context.ledger.prepare_control(&mut self.job, control, clock::now()).await?;
-        let updates = match backend.answer(&known.id, &request).await {
+        request.context_id = known.context;
+        let prepared = self.prepare(|plan| {
+            quoted_at.into_iter().for_each(|written_at| plan.quote(written_at));
+            plan.prepare_control(&control.event)
+        });
+        let permit = SendPermit::Recorded(prepared.await?);
+        let updates = match backend.answer(&known.id, request, permit).await {
             Ok(updates) => Some(updates),
             Err(failure) => match failure.end {
                 JobEnd::AgentUnreachable => return Err(self.never_left(control, failure).await),
@@ -92,37 +121,48 @@ impl Worker {
             },
         };
         match updates {
-            Some(_) => self.end_control(control, ControlEnd::Done, None).await?,
-            None => self.end_control(control, ControlEnd::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await?,
+            Some(_) => self.end_control(control, ControlState::Done, None).await?,
+            None => self.end_control(control, ControlState::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await?,
         }
         Ok(Some(self.exchange(backend, updates, None)))
     }
 
+    async fn refuse_answer(&mut self, control: &Control, why: JobEnd) -> Step<Option<Exchange>> {
+        self.end_control(control, ControlState::Dropped, Some(&catalogue::answer_refused(why))).await?;
+        Ok(None)
+    }
+
     /// Nothing is running, so the job ends whatever the agent makes of the cancel.
     async fn cancel_question(&mut self, control: &Control) -> Stop {
-        if !control.was_prepared {
-            if let Err(error) = self.context.ledger.prepare_control(&mut self.job, control, clock::now()).await {
-                return error.into();
+        if let (ControlState::Pending, Some(task)) = (control.state, self.job.work.state.task().cloned()) {
+            match self.prepare(|plan| plan.prepare_control(&control.event)).await {
+                Ok(prepared) => self.abandon(&task, prepared).await,
+                Err(reason) => return reason.into(),
             }
-            self.abandon_task().await;
         }
         Stop::End(JobEnd::Cancelled)
     }
 
     /// Looks at the task first: it may have ended after all, and then `remark` would be untrue.
-    async fn uncancelled(&self, control: &Control, end: ControlEnd, remark: &str, exchange: &mut Exchange) -> Step {
+    async fn uncancelled(
+        &mut self,
+        control: &Control,
+        end: ControlState,
+        remark: &str,
+        exchange: &mut Exchange,
+    ) -> Step {
         exchange.poll_beside_stream().await;
         self.end_control(control, end, Some(remark).filter(|_| !exchange.transcript.state().has_ended())).await
     }
 
-    async fn never_left(&self, control: &Control, failure: Failure) -> Stop {
-        match insist(|| self.context.ledger.control_never_left(&self.job, control, clock::now())).await {
+    async fn never_left(&mut self, control: &Control, failure: Failure) -> Stop {
+        match self.record(|plan| plan.control_never_left(&control.event)).await {
             Ok(()) => self.retry_or_fail(failure),
-            Err(error) => error.into(),
+            Err(reason) => reason.into(),
         }
     }
 
-    async fn end_control(&self, control: &Control, end: ControlEnd, remark: Option<&str>) -> Step {
-        Ok(insist(|| self.context.ledger.end_control(&self.job, control, end, remark, clock::now())).await?)
+    async fn end_control(&mut self, control: &Control, end: ControlState, remark: Option<&str>) -> Step {
+        Ok(self.record(|plan| plan.end_control(&control.event, end, remark)).await?)
     }
 }

@@ -1,40 +1,78 @@
 //! The third stage: each job's agent is called at most once, and its task is followed to an outcome.
 
+mod access;
 mod call;
+pub mod commits;
 mod controls;
+mod ending;
 mod follow;
-mod names;
 mod request;
 
 use std::{sync::Arc, time::Duration};
 
-pub use names::DisplayNames;
-use sotto_common::trace::{self, Parent};
+pub use access::Access;
+use commits::Commits;
+use sotto_common::{
+    fail_point,
+    trace::{self, Parent},
+};
 use tokio::time::{Instant, sleep};
+use tokio_util::sync::CancellationToken;
 
 use crate::{
-    backend::{Exchange, Task},
+    backend::{Backends, Exchange},
     clock,
-    context::{Context, Setback},
-    dispatch::insist,
-    ledger::Leased,
+    dispatch::{Nudges, Parked, Stage},
+    homeserver::Homeserver,
+    ledger::{Durable, Leased, Ledger, jobs},
+    memory::{Allowance, Budget},
     model::{
+        Timestamp,
         agent::Timeouts,
         failure::Failure,
-        job::{AgentIds, Job, JobEnd, JobState, Mention, Outcome},
-        placeholder::{Placeholder, StatusLine},
+        file::FilePolicy,
+        job::{Job, JobEnd, JobState, Mention, StateName},
+        retries::Cause,
     },
-    policy::presentation::Presentation,
+    policy::{
+        Rules,
+        delivery::MAX_BUGS,
+        job::{JobPlan, Planned},
+        presentation::Presentation,
+    },
+    readiness::Readiness,
+    retry::{RetryReason, retry_commit},
+    sidecar::Sidecar,
 };
 
 const TYPING_AFTER: Duration = Duration::from_secs(1);
 const TYPING_FOR: Duration = Duration::from_secs(1);
-/// About 25 seconds of backoff: enough for an agent to restart, short enough for a person to wait.
-const MAX_FAILED_CONNECTS: u32 = 8;
+/// What a parked job takes besides its texts.
+const JOB_BYTES: usize = 2 << 10;
+
+pub struct Delegation {
+    pub ledger: Arc<Ledger>,
+    pub rules: Arc<Rules>,
+    pub homeserver: Homeserver,
+    pub sidecar: Option<Sidecar>,
+    pub backends: Arc<Backends>,
+    pub access: Access,
+    pub budget: Arc<Budget>,
+    pub files: FilePolicy,
+    /// For an agent that has been removed.
+    pub timeouts: Timeouts,
+    pub readiness: Arc<Readiness>,
+    pub draining: CancellationToken,
+}
 
 struct Worker {
-    context: Arc<Context>,
+    stage: Arc<Delegation>,
     job: Leased<Job>,
+    nudges: Nudges,
+    may_have_control: bool,
+    allowance: Allowance,
+    /// When the oldest message was written that this worker has shown the agent, or that its context holds.
+    context_began_at: Timestamp,
 }
 
 /// Why a worker goes no further.
@@ -43,143 +81,124 @@ enum Stop {
     End(JobEnd),
     /// The same, with a cause for the operator.
     Fail(Failure),
-    /// It is tried again later, and meanwhile the placeholder says that the agent is away.
-    Retry(Failure),
-    Setback(Setback),
+    /// It is tried again later, and meanwhile the placeholder says if the agent is away.
+    AgentFailed(Cause, Failure),
+    Retry(RetryReason),
 }
 
-impl<E: Into<Setback>> From<E> for Stop {
-    fn from(setback: E) -> Self {
-        Self::Setback(setback.into())
+impl<E: Into<RetryReason>> From<E> for Stop {
+    fn from(reason: E) -> Self {
+        Self::Retry(reason.into())
     }
 }
 
-/// `Ok` once the worker has ended its lease.
 type Step<T = ()> = Result<T, Stop>;
 
-pub async fn advance(context: Arc<Context>, job: Leased<Job>) -> Result<(), Setback> {
-    let mention = job.work.mention.clone();
-    let starts_a_turn = matches!(job.work.state, JobState::Pending | JobState::AwaitingInput(_));
-    let typing = starts_a_turn.then(|| tokio::spawn(type_while_silent(context.clone(), mention.clone(), job.lease.id)));
-    let (mut worker, began) = (Worker { context, job }, Instant::now());
-    let advanced = trace::span("agent", Parent::Event(Some(&mention.matrix_event_id)), worker.advance()).await;
-    // A task goes on without its worker.
-    if began.elapsed() < TYPING_AFTER && !matches!(worker.job.work.state, JobState::AwaitingTask(_)) {
-        typing.inspect(|typing| typing.abort());
+impl Stage for Delegation {
+    type Work = Job;
+
+    async fn work(self: Arc<Self>, job: Leased<Job>, mut nudges: Nudges) -> Result<Option<Parked<Job>>, RetryReason> {
+        let mention = job.work.mention.clone();
+        if job.work.state == JobState::Pending {
+            // A cancel would have ended it.
+            nudges.mark_unchanged();
+        }
+        let starts_a_turn = matches!(job.work.state, JobState::Pending | JobState::AwaitingInput { .. });
+        let typing = starts_a_turn.then(|| tokio::spawn(self.clone().type_while_silent(mention.clone(), job.lease.id)));
+        let allowance = Allowance::new(self.budget.clone(), mention.ghost_mxid.clone());
+        let context_began_at = mention.written_at();
+        let mut worker = Worker { stage: self, job, nudges, may_have_control: false, allowance, context_began_at };
+
+        let began = Instant::now();
+        let advanced = trace::span("agent", Parent::Event(Some(&mention.matrix_event_id)), worker.advance()).await;
+        let Job { state, turn, .. } = &worker.job.work;
+        // A task goes on without its worker.
+        if began.elapsed() < TYPING_AFTER && !matches!(state, JobState::AwaitingTask(_)) {
+            typing.inspect(|typing| typing.abort());
+        }
+        let bytes = JOB_BYTES
+            + turn.placeholder.draft.0.len()
+            + turn.prompt.as_ref().map_or(0, |prompt| prompt.said.text.0.len());
+        Ok(advanced?.map(|pause| Parked { leased: worker.job, pause, bytes }))
     }
-    advanced
 }
 
-/// Bridges the time until the placeholder takes over.
-async fn type_while_silent(context: Arc<Context>, mention: Mention, job: i64) {
-    sleep(TYPING_AFTER).await;
-    if context.ledger.is_working(job).await.unwrap_or_default() {
-        let room = context.homeserver.room(&mention.room_id, &mention.ghost_mxid);
-        let _ = room.show_typing(true).await;
-        sleep(TYPING_FOR).await;
-        let _ = room.show_typing(false).await;
+impl Delegation {
+    /// Bridges the time until the placeholder takes over.
+    async fn type_while_silent(self: Arc<Self>, mention: Mention, job: i64) {
+        sleep(TYPING_AFTER).await;
+        let state = self.ledger.read(jobs::state_name(job)).await;
+        if matches!(state, Ok(StateName::Pending | StateName::A2aPrepared | StateName::AwaitingTask)) {
+            let room = self.homeserver.room(&mention.room_id, &mention.ghost_mxid);
+            let _ = room.show_typing(true).await;
+            sleep(TYPING_FOR).await;
+            let _ = room.show_typing(false).await;
+        }
     }
 }
 
 impl Worker {
-    async fn advance(&mut self) -> Result<(), Setback> {
-        let mut exchange = match self.begin().await {
-            Ok(Some(exchange)) => exchange,
-            Ok(None) => return Ok(()),
-            Err(stop) => return self.stop(stop, None).await,
+    /// Returns the pause until the next poll, or `None` once the lease has ended.
+    async fn advance(&mut self) -> Result<Option<Duration>, RetryReason> {
+        let (stop, exchange) = match self.begin().await {
+            Ok(None) => return Ok(None),
+            Ok(Some(mut exchange)) => match self.follow(&mut exchange).await {
+                Ok(pause) => return Ok(pause),
+                Err(stop) => (stop, Some(exchange)),
+            },
+            Err(stop) => (stop, None),
         };
-        match self.follow(&mut exchange).await {
-            Ok(()) => Ok(()),
-            Err(stop) => self.stop(stop, Some(exchange)).await,
-        }
+        self.stop(stop, exchange).await?;
+        Ok(None)
     }
 
     /// The turn to follow, unless the job has gone back to waiting.
     async fn begin(&mut self) -> Step<Option<Exchange>> {
-        match self.job.work.state {
-            JobState::Pending => self.call().await.map(Some),
+        if matches!(self.job.work.state, JobState::Prepared { .. }) {
             // An earlier worker got this far and no further.
-            JobState::Prepared => Err(Stop::End(JobEnd::AcknowledgementLost)),
+            return Err(Stop::End(JobEnd::AcknowledgementLost));
+        } else if self.job.lease.retries.count(Cause::Bug) >= MAX_BUGS {
+            // Whatever it was may lie in the draft.
+            self.job.work.turn.placeholder = Default::default();
+            return Err(Stop::End(JobEnd::InternalError));
+        }
+        fail_point("job_begun").await;
+        match self.job.work.state {
             JobState::AwaitingTask(_) => Ok(Some(self.exchange(self.backend_of_task().await?, None, None))),
-            JobState::AwaitingInput(_) => self.await_input().await,
+            JobState::AwaitingInput { .. } => self.await_input().await,
+            _ => self.call().await.map(Some),
         }
     }
 
-    async fn stop(&mut self, stop: Stop, exchange: Option<Exchange>) -> Result<(), Setback> {
-        let (end, failure) = match stop {
-            Stop::Setback(setback) => return Err(setback),
-            Stop::Retry(failure) => {
-                let mut placeholder = self.placeholder(exchange.as_ref());
-                if failure.is_outage() && !matches!(self.job.work.state, JobState::AwaitingInput(_)) {
-                    placeholder.line = StatusLine::Unreachable;
-                }
-                self.show(placeholder).await?;
-                return Err(Setback::Waiting(failure.detail));
-            }
-            Stop::Fail(failure) => (failure.end, Some(failure)),
-            Stop::End(end) => (end, None),
-        };
-        if let Some(failure) = &failure {
-            let mention = &self.job.work.mention;
-            tracing::warn!(event = %mention.matrix_event_id, ghost = %mention.ghost_mxid, %end, "{failure}");
-        }
-        // Dropping the rest hangs up.
-        let transcript = exchange.map(|exchange| exchange.transcript);
-        let draft = transcript.as_ref().map_or_else(|| self.job.work.placeholder.draft.clone(), |said| said.draft());
-        let error = failure.and_then(|failure| failure.words);
-        let outcome = self.presentation().interruption(end, &draft, error.as_ref());
-        self.conclude(&outcome, &transcript.map(|said| said.ids).unwrap_or_default()).await?;
-        if !matches!(end, JobEnd::Cancelled | JobEnd::TaskLost | JobEnd::Quarantined) {
-            self.abandon_task().await;
-        }
+    /// For a step that is taken again if this fails.
+    async fn commit(&mut self, step: impl FnOnce(&mut JobPlan) -> Planned) -> Result<(), RetryReason> {
+        self.job.work = self.commits().lazy(&self.job, clock::now(), step).await?;
         Ok(())
     }
 
-    /// Tells the agent to drop a task whose job has already ended, which is why it cannot be told twice.
-    async fn abandon_task(&self) {
-        if let (Ok(known), Ok(backend)) = (self.known_task(), self.backend_of_task().await) {
-            let _ = backend.cancel(Task { id: &known.id, asker: &self.job.work.mention.sender_mxid }).await;
-        }
-    }
-
-    /// A call that never left is tried again for a while.
-    fn retry_or_fail(&self, failure: Failure) -> Stop {
-        let never_left = failure.end == JobEnd::AgentUnreachable;
-        if never_left {
-            self.context.backends.forget(&self.job.work.mention.ghost_mxid);
-        }
-        if never_left && self.job.lease.failures < MAX_FAILED_CONNECTS {
-            Stop::Retry(failure)
-        } else {
-            Stop::Fail(failure)
-        }
-    }
-
-    fn placeholder(&self, exchange: Option<&Exchange>) -> Placeholder {
-        let current = &self.job.work.placeholder;
-        exchange
-            .map_or_else(|| current.clone(), |exchange| self.presentation().placeholder(&exchange.transcript, current))
-    }
-
-    async fn show(&mut self, placeholder: Placeholder) -> Result<(), Setback> {
-        if placeholder != self.job.work.placeholder {
-            self.context.ledger.show(&self.job, &placeholder, clock::now()).await?;
-            self.job.work.placeholder = placeholder;
-        }
+    /// For a step that records what only this worker knows.
+    async fn record(&mut self, step: impl Fn(&mut JobPlan) -> Planned) -> Result<(), RetryReason> {
+        self.job.work = retry_commit(|| self.commits().lazy(&self.job, clock::now(), &step)).await?;
         Ok(())
     }
 
-    async fn conclude(&self, outcome: &Outcome, ids: &AgentIds) -> Result<(), Setback> {
-        Ok(insist(|| self.context.ledger.conclude(&self.job, outcome, ids, clock::now())).await?)
+    /// For a step after which something is sent to the agent.
+    async fn prepare(&mut self, step: impl FnOnce(&mut JobPlan) -> Planned) -> Result<Durable, RetryReason> {
+        let (job, durable) = self.commits().durable(&self.job, clock::now(), step).await?;
+        self.job.work = job;
+        Ok(durable)
     }
 
-    fn presentation(&self) -> Presentation<'_> {
-        Presentation::new(self.context.agent(&self.job.work.mention.ghost_mxid).as_deref(), &self.context.config.files)
+    fn commits(&self) -> Commits<'_> {
+        Commits { ledger: &self.stage.ledger, conduct: &self.stage.rules.conduct }
+    }
+
+    fn presentation(&self) -> Presentation {
+        let Job { mention, turn, .. } = &self.job.work;
+        Presentation::new(self.stage.rules.agent(&mention.ghost_mxid).as_deref(), &self.stage.files, turn.number > 0)
     }
 
     fn timeouts(&self) -> Timeouts {
-        self.context
-            .agent(&self.job.work.mention.ghost_mxid)
-            .map_or(self.context.config.timeouts, |agent| agent.timeouts)
+        self.stage.rules.agent(&self.job.work.mention.ghost_mxid).map_or(self.stage.timeouts, |agent| agent.timeouts)
     }
 }

@@ -6,12 +6,8 @@ use futures_util::{StreamExt, future::join_all};
 use sotto_common::backoff::Backoff;
 use tokio::{sync::mpsc::Sender, time::sleep};
 
-use super::Woken;
-use crate::{
-    context::{Context, Setback},
-    model::RoomId,
-    sidecar::Link,
-};
+use super::{Derivation, Woken};
+use crate::{ledger::envelopes, model::RoomId, retry::RetryReason, sidecar::Link};
 
 const RECONNECT: Backoff = Backoff::millis(20, 250);
 
@@ -21,24 +17,24 @@ pub struct News {
 }
 
 /// Never returns.
-pub async fn watch(context: &Context, tell: Sender<News>) {
-    let Some(sidecar) = &context.sidecar else {
-        // Envelopes from when there was one are ended by their lanes.
-        if let Err(setback) = wake_everything(context, &tell).await {
-            tracing::error!("{setback}");
+pub async fn watch(stage: &Derivation, tell: Sender<News>) {
+    let Some(sidecar) = &stage.sidecar else {
+        // Envelopes from when there was one are ended by their rooms' workers.
+        if let Err(reason) = wake_everything(stage, &tell).await {
+            tracing::error!("{reason}");
         }
         return pending().await;
     };
-    join_all(sidecar.links().iter().map(|link| keep_listening(context, link, &tell))).await;
+    join_all(sidecar.links().iter().map(|link| keep_listening(stage, link, &tell))).await;
 }
 
-async fn keep_listening(context: &Context, link: &Link, tell: &Sender<News>) {
+async fn keep_listening(stage: &Derivation, link: &Link, tell: &Sender<News>) {
     let mut failures = 0u32;
     loop {
-        match listen(context, link, tell).await {
+        match listen(stage, link, tell).await {
             Ok(()) => failures = 0,
-            Err(setback) if failures == 5 => {
-                tracing::warn!(sidecar = %link.address, "encrypted rooms need `sotto-crypto serve`: {setback}")
+            Err(reason) if failures == 5 => {
+                tracing::warn!(sidecar = %link.address, "encrypted rooms need `sotto-crypto serve`: {reason}")
             }
             Err(_) => {}
         }
@@ -47,12 +43,12 @@ async fn keep_listening(context: &Context, link: &Link, tell: &Sender<News>) {
     }
 }
 
-async fn listen(context: &Context, link: &Link, tell: &Sender<News>) -> Result<(), Setback> {
+async fn listen(stage: &Derivation, link: &Link, tell: &Sender<News>) -> Result<(), RetryReason> {
     // Keys may have landed unheard, and a ghost's next owner does not know which ones are awaited.
     let changed = |is_up| {
         link.set_up(is_up);
-        context.sidecars_changed.send_replace(());
-        wake_everything(context, tell)
+        stage.readiness.sidecars_changed.send_replace(());
+        wake_everything(stage, tell)
     };
     let mut landed = pin!(link.watch_keys().await.inspect_err(|_| link.set_up(false))?);
     tracing::info!(sidecar = %link.address, "connected to the sidecar");
@@ -63,8 +59,8 @@ async fn listen(context: &Context, link: &Link, tell: &Sender<News>) -> Result<(
     changed(false).await
 }
 
-async fn wake_everything(context: &Context, tell: &Sender<News>) -> Result<(), Setback> {
-    for room in context.ledger.rooms_with_envelopes().await? {
+async fn wake_everything(stage: &Derivation, tell: &Sender<News>) -> Result<(), RetryReason> {
+    for room in stage.ledger.read(envelopes::rooms_with_live()).await? {
         let _ = tell.send(News { room, woken: Woken::All }).await;
     }
     Ok(())

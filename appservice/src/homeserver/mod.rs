@@ -1,6 +1,7 @@
 //! The homeserver's client API, called as a ghost.
 
 mod media;
+mod power;
 mod state;
 mod timeline;
 
@@ -21,7 +22,10 @@ use sotto_common::{
     homeserver::{Transport, bytes, json, send},
 };
 
-use crate::model::{EventId, RoomId, Timestamp, UserId, event::Invite};
+use crate::{
+    ledger::Durable,
+    model::{EventId, RoomId, Timestamp, UserId, event::Invite},
+};
 
 const CLIENT: &str = "client/v3";
 const DELAYED_EVENTS: &str = "client/unstable/org.matrix.msc4140/delayed_events";
@@ -30,6 +34,7 @@ const TYPING_LASTS_MS: u32 = 4_000;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
+#[derive(Clone)]
 pub struct Homeserver {
     transport: Transport,
     appservice_id: String,
@@ -176,7 +181,7 @@ impl Room<'_> {
         bytes(self.request(Method::PUT, &["typing", self.ghost]).json(&typing)).await.map(drop)
     }
 
-    pub async fn send(self, event: &Event<'_>) -> Result<EventId> {
+    pub async fn send(self, event: &Event<'_>, _claim: Durable) -> Result<EventId> {
         #[derive(Deserialize)]
         struct Sent {
             event_id: EventId,
@@ -185,7 +190,7 @@ impl Room<'_> {
     }
 
     /// Has the homeserver send the event after `delay` (MSC4140), and returns its name for it.
-    pub async fn send_later(self, event: &Event<'_>, delay: Duration) -> Result<String> {
+    pub async fn send_later(self, event: &Event<'_>, delay: Duration, _claim: Durable) -> Result<String> {
         #[derive(Deserialize)]
         struct Delayed {
             delay_id: String,

@@ -1,14 +1,13 @@
 //! A room's state. Each read names only the fields that it needs, because members write the rest.
 
-use std::collections::HashMap;
-
 use reqwest::Method;
-use serde::{Deserialize, de::DeserializeOwned};
-use serde_json::{Value, json};
+use ruma::events::room::create::RoomCreateEventContent;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
+use serde_json::{Value, json, value::RawValue};
 use sotto_common::homeserver::{bytes, found, json};
 
 use super::{Result, Room};
-use crate::model::{EventId, Private, Timestamp, UserId};
+use crate::model::{EventId, Private, RoomId, Timestamp, UserId};
 
 /// How many changes of name or avatar are followed back to the join behind them.
 const MAX_PROFILE_CHANGES: usize = 16;
@@ -19,22 +18,42 @@ const PINS: [&str; 3] = ["state", "m.room.pinned_events", ""];
 #[serde(default)]
 struct MemberEvent {
     state_key: String,
+    sender: String,
     origin_server_ts: i64,
-    content: Member,
+    content: MemberContent,
     unsigned: Unsigned,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Member {
+struct MemberContent {
     membership: String,
+    #[serde(deserialize_with = "text_or_nothing")]
+    displayname: Option<String>,
+}
+
+/// Members write their own names, so one that is no text must not fail a whole list.
+fn text_or_nothing<'de, D: Deserializer<'de>>(json: D) -> std::result::Result<Option<String>, D::Error> {
+    Ok(serde_json::from_str(<&RawValue>::deserialize(json)?.get()).ok())
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Unsigned {
-    prev_content: Member,
+    prev_content: MemberContent,
     replaces_state: Option<EventId>,
+}
+
+/// Someone who has joined, or is invited.
+pub struct Member {
+    pub user: String,
+    pub has_joined: bool,
+}
+
+pub struct MemberState {
+    pub name: Option<Private<String>>,
+    /// By a kick or a ban.
+    pub was_removed: bool,
 }
 
 impl Room<'_> {
@@ -44,7 +63,7 @@ impl Room<'_> {
     }
 
     /// The joined and the invited.
-    pub async fn members(self) -> Result<Vec<String>> {
+    pub async fn members(self) -> Result<Vec<Member>> {
         #[derive(Deserialize)]
         struct Members {
             chunk: Vec<MemberEvent>,
@@ -53,18 +72,18 @@ impl Room<'_> {
         let Members { chunk } =
             json(self.request(Method::GET, &["members"]).query(&[("not_membership", "leave")])).await?;
         let present = chunk.into_iter().filter(|event| matches!(&*event.content.membership, "join" | "invite"));
-        Ok(present.map(|event| event.state_key).collect())
+        Ok(present
+            .map(|event| Member { has_joined: event.content.membership == "join", user: event.state_key })
+            .collect())
     }
 
-    pub async fn display_name(self, user: &UserId) -> Result<Option<Private<String>>> {
-        #[derive(Deserialize)]
-        struct Named {
-            displayname: Option<String>,
-        }
-
-        let member: Option<Named> = found(json(self.request(Method::GET, &["state", "m.room.member", user])).await)?;
-        let one_line = |name: String| name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARS).collect();
-        Ok(member.and_then(|member| member.displayname).map(one_line).map(Private))
+    pub async fn member(self, user: &UserId) -> Result<MemberState> {
+        let MemberEvent { sender, content, .. } = self.state_event("m.room.member", user).await?.unwrap_or_default();
+        let one_line = |name: &str| name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARS).collect();
+        Ok(MemberState {
+            name: content.displayname.as_deref().map(one_line).map(Private),
+            was_removed: matches!(&*content.membership, "leave" | "ban") && sender != **user,
+        })
     }
 
     /// Since when `user` has been in the room without a break. In doubt the answer is too late, never too early.
@@ -82,41 +101,22 @@ impl Room<'_> {
         Ok(joined_at)
     }
 
-    pub async fn power_of(self, user: &UserId) -> Result<i64> {
+    /// The room that has replaced this one.
+    pub async fn successor(self) -> Result<Option<RoomId>> {
         #[derive(Deserialize)]
-        struct State<C> {
-            sender: String,
-            content: C,
-        }
-        #[derive(Deserialize)]
-        struct Create {
-            room_version: Option<String>,
-            additional_creators: Option<Value>,
-        }
-        #[derive(Default, Deserialize)]
-        #[serde(default)]
-        struct Levels {
-            users: HashMap<String, Value>,
-            users_default: Value,
+        struct Tombstone {
+            replacement_room: RoomId,
         }
 
-        let (create, levels) = tokio::try_join!(
-            self.state_event::<State<Create>>("m.room.create", ""),
-            self.state_event::<State<Levels>>("m.room.power_levels", ""),
-        )?;
-        let Some(State { sender: creator, content: create }) = create else { return Ok(0) };
-        // From version 12, creators outrank every level and are not listed among them.
-        let creators_outrank =
-            create.room_version.is_some_and(|version| version.parse().is_ok_and(|number: u32| number >= 12));
-        let is_co_creator =
-            create.additional_creators.as_ref().and_then(Value::as_array).is_some_and(|all| all.contains(&json!(user)));
-        if creator == **user && (creators_outrank || levels.is_none()) || creators_outrank && is_co_creator {
-            return Ok(i64::MAX);
-        }
-        let Levels { users, users_default } = levels.map(|levels| levels.content).unwrap_or_default();
-        let level = users.get(&**user).unwrap_or(&users_default);
-        // Old room versions allow a level to be a string.
-        Ok(level.as_i64().or_else(|| level.as_str()?.trim().parse().ok()).unwrap_or_default())
+        let tombstone: Option<Tombstone> =
+            found(json(self.request(Method::GET, &["state", "m.room.tombstone", ""])).await)?;
+        Ok(tombstone.map(|tombstone| tombstone.replacement_room))
+    }
+
+    /// The room that this one says that it has replaced.
+    pub async fn predecessor(self) -> Result<Option<RoomId>> {
+        let create: RoomCreateEventContent = json(self.request(Method::GET, &["state", "m.room.create", ""])).await?;
+        Ok(create.predecessor.and_then(|previous| previous.room_id.as_str().parse().ok()))
     }
 
     /// Leaves the room's other pins as they are. Repeating it changes nothing.
@@ -131,7 +131,7 @@ impl Room<'_> {
         bytes(self.request(Method::PUT, &PINS).json(&json!({ "pinned": pinned }))).await.map(drop)
     }
 
-    async fn state_event<T: DeserializeOwned>(self, event_type: &str, key: &str) -> Result<Option<T>> {
+    pub(super) async fn state_event<T: DeserializeOwned>(self, event_type: &str, key: &str) -> Result<Option<T>> {
         found(json(self.request(Method::GET, &["state", event_type, key]).query(&[("format", "event")])).await)
     }
 }

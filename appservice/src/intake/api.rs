@@ -1,6 +1,6 @@
 //! The Matrix appservice API. An error here stalls every room, so very little is one.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use axum::{
     Json, Router,
@@ -11,35 +11,58 @@ use axum::{
     response::{IntoResponse, Response},
     routing::{get, post, put},
 };
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use serde::{Deserialize, Deserializer};
 use serde_json::{Value, json, value::RawValue};
 use sha2::{Digest, Sha256};
 use sotto_common::{fail_point, trace};
 use subtle::ConstantTimeEq;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
+use super::{Push, Recorder};
 use crate::{
     clock,
-    context::Context,
-    ledger::Transaction,
+    homeserver::Homeserver,
+    ledger::Durable,
     model::{
         digest,
         event::{self, Event},
     },
+    readiness::Readiness,
+    telemetry::Metrics,
 };
 
 const MAX_TRANSACTION_BYTES: usize = 32 << 20;
 const MAX_TRANSACTION_ID_BYTES: usize = 255;
+/// As long as the homeserver waits for the response.
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub fn router(context: Arc<Context>) -> Router {
+pub struct Api {
+    pub recorder: Recorder,
+    pub homeserver: Homeserver,
+    pub hs_token: SecretString,
+    pub readiness: Arc<Readiness>,
+    pub metrics: Arc<Metrics>,
+}
+
+/// It can be made only once the push is on the disk.
+struct Acknowledgement(Durable);
+
+impl IntoResponse for Acknowledgement {
+    fn into_response(self) -> Response {
+        Json(json!({})).into_response()
+    }
+}
+
+pub fn router(api: Api) -> Router {
+    let api = Arc::new(api);
     Router::new()
         .route("/_matrix/app/v1/transactions/{id}", put(transaction))
         .route("/_matrix/app/v1/ping", post(async || Json(json!({}))))
         .route("/_matrix/app/v1/users/{user}", get(user))
-        .route_layer(middleware::from_fn_with_state(context.clone(), authenticate))
+        .route_layer(middleware::from_fn_with_state(api.clone(), authenticate))
         .fallback(async || Refusal::UnknownEndpoint)
-        .with_state(context)
+        .with_state(api)
 }
 
 enum Refusal {
@@ -67,11 +90,11 @@ impl IntoResponse for Refusal {
     }
 }
 
-async fn authenticate(State(context): State<Arc<Context>>, request: Request, next: Next) -> Result<Response, Refusal> {
+async fn authenticate(State(api): State<Arc<Api>>, request: Request, next: Next) -> Result<Response, Refusal> {
     let header = request.headers().get(AUTHORIZATION).ok_or(Refusal::NoToken)?;
     let token = header.as_bytes().strip_prefix(b"Bearer ").ok_or(Refusal::NoToken)?;
     // Hashed first, so that not even the length shows in the timing.
-    if Sha256::digest(token).ct_eq(&Sha256::digest(context.config.hs_token.expose_secret())).into() {
+    if Sha256::digest(token).ct_eq(&Sha256::digest(api.hs_token.expose_secret())).into() {
         return Ok(next.run(request).await);
     }
     tracing::warn!("refused a wrong hs_token; if it was the homeserver's, give it the current registration.yaml");
@@ -88,53 +111,50 @@ impl<'de> Deserialize<'de> for Pushed {
 }
 
 async fn transaction(
-    State(context): State<Arc<Context>>,
+    State(api): State<Arc<Api>>,
     Path(id): Path<String>,
     body: Body,
-) -> Result<Json<Value>, Refusal> {
+) -> Result<Acknowledgement, Refusal> {
     #[derive(Deserialize)]
     struct Wire {
         events: Vec<Pushed>,
     }
 
     let began = clock::now();
-    let body = to_bytes(body, MAX_TRANSACTION_BYTES).await.map_err(|_| Refusal::TooLarge)?;
+    let body = timeout(BODY_TIMEOUT, to_bytes(body, MAX_TRANSACTION_BYTES)).await;
+    let body = body.ok().and_then(Result::ok).ok_or(Refusal::TooLarge)?;
     let wire: Wire = serde_json::from_slice(&body).map_err(|_| Refusal::NotATransaction)?;
     let pushed = wire.events.len();
     let events: Vec<_> = wire.events.into_iter().filter_map(|Pushed(event)| Some(*event?)).collect();
     let (well_formed, malformed) = (events.len(), pushed - events.len());
     let is_storable = id.len() <= MAX_TRANSACTION_ID_BYTES && !id.contains(char::is_control);
     let id = if is_storable { id } else { digest(&[&id]) };
-    let transaction = Transaction { id, body_sha256: hex::encode(Sha256::digest(&body)), events };
+    let push = Push { id, body_sha256: hex::encode(Sha256::digest(&body)), events };
 
     // In its own task: a homeserver that hangs up must not part a commit from its wakes.
     let record = tokio::spawn(async move {
-        let recorded = context.ledger.record_transaction(&transaction, clock::now()).await;
-        recorded.inspect_err(|error| tracing::error!("a transaction was not acknowledged: {error}")).ok()?;
+        let recorded = api.recorder.record_push(&push, clock::now()).await;
+        let durable =
+            recorded.inspect_err(|error| tracing::error!("a transaction was not acknowledged: {error}")).ok()?;
         fail_point("ledger_committed_pre_ack").await;
         if malformed > 0 {
             tracing::warn!(malformed, "skipped malformed events");
         }
-        context.metrics.count_pushed(well_formed, malformed);
-        context.pushed.send_replace(Some(Instant::now()));
-        for event in &transaction.events {
-            if let event::Body::Membership { user, .. } = &event.body {
-                context.display_names.forget(&event.room, user);
-            }
-        }
-        let messages = transaction
+        api.metrics.count_pushed(well_formed, malformed);
+        api.readiness.pushed.send_replace(Some(Instant::now()));
+        let messages = push
             .events
             .iter()
             .filter(|event| matches!(event.body, event::Body::Message(_) | event::Body::Encrypted(_)));
-        let by_people = messages.filter(|event| !context.config.shared.namespace.contains(&event.sender));
+        let by_people = messages.filter(|event| !api.recorder.rules.namespace.contains(&event.sender));
         trace::roots("push", began.into(), by_people.map(|event| &*event.id));
-        Some(Json(json!({})))
+        Some(Acknowledgement(durable))
     });
     record.await.ok().flatten().ok_or(Refusal::Unavailable)
 }
 
-async fn user(State(context): State<Arc<Context>>, Path(user): Path<String>) -> Result<Json<Value>, Refusal> {
-    let agent = user.parse().ok().and_then(|user| context.agent(&user)).ok_or(Refusal::NoSuchUser)?;
-    context.homeserver.register(&agent.ghost).await.map_err(|_| Refusal::Unavailable)?;
+async fn user(State(api): State<Arc<Api>>, Path(user): Path<String>) -> Result<Json<Value>, Refusal> {
+    let agent = user.parse().ok().and_then(|user| api.recorder.rules.agent(&user)).ok_or(Refusal::NoSuchUser)?;
+    api.homeserver.register(&agent.ghost).await.map_err(|_| Refusal::Unavailable)?;
     Ok(Json(json!({})))
 }

@@ -8,11 +8,14 @@ use tokio::{
     time::{Instant, sleep},
 };
 
+use super::{Page, Recorder, rooms::reconcile};
 use crate::{
     clock,
-    context::{Context, Setback},
-    ledger::{CatchUp, Standing},
-    model::{RoomId, UserId, event::Event},
+    homeserver::Homeserver,
+    ledger::{self, Ledger, memberships, rooms},
+    model::{RoomId, UserId},
+    readiness::Readiness,
+    retry::RetryReason,
 };
 
 /// The pause between two requests while the homeserver is also pushing.
@@ -23,44 +26,53 @@ const RETRY_UNFINISHED: Duration = Duration::from_secs(2);
 /// One room's turn, so that a long backlog does not keep the others waiting.
 const PAGES_PER_TURN: usize = 20;
 
-/// Sweeps at start and whenever the homeserver comes back, and slowly in between.
-pub async fn run(context: Arc<Context>) {
-    let mut is_up = context.homeserver_is_up.subscribe();
-    while is_up.wait_for(|is_up| *is_up).await.is_ok() {
-        let sweeps = async {
-            let mut sweeper = Sweeper { context: &context, pushed: context.pushed.subscribe() };
-            sweeper.after_outage().await;
-            context.is_caught_up.send_replace(true);
-            loop {
-                sleep(context.config.catch_up_interval).await;
-                sweeper.sweep(SWEEP_PACE).await;
+pub struct CatchUp {
+    pub recorder: Recorder,
+    pub homeserver: Homeserver,
+    pub readiness: Arc<Readiness>,
+    pub interval: Duration,
+}
+
+impl CatchUp {
+    /// Sweeps at start and whenever the homeserver comes back, and slowly in between.
+    pub async fn run(self) {
+        let mut is_up = self.readiness.homeserver_is_up.subscribe();
+        while is_up.wait_for(|is_up| *is_up).await.is_ok() {
+            let sweeps = async {
+                let mut sweeper = Sweeper { stage: &self, pushed: self.readiness.pushed.subscribe() };
+                sweeper.after_outage().await;
+                self.readiness.is_caught_up.send_replace(true);
+                loop {
+                    sleep(self.interval).await;
+                    sweeper.sweep(SWEEP_PACE).await;
+                }
+            };
+            // A sweep may stop anywhere: each page is one commit, and is read again if lost.
+            tokio::select! {
+                _ = is_up.changed() => drop(self.readiness.is_caught_up.send_replace(false)),
+                () = sweeps => {}
             }
-        };
-        // A sweep may stop anywhere: each page is one commit, and is read again if lost.
-        tokio::select! {
-            _ = is_up.changed() => drop(context.is_caught_up.send_replace(false)),
-            () = sweeps => {}
         }
     }
 }
 
-/// Records events that were read rather than pushed, unless a capacity bound is reached.
-pub async fn feed(context: &Context, room: &RoomId, events: &[Event], cursor: Option<&str>) -> Result<(), Setback> {
-    match context.ledger.record_page(room, events, cursor, clock::now()).await? {
-        CatchUp::Recorded => Ok(()),
-        CatchUp::Paused => Err(Setback::waiting_for("room in the queue")),
-    }
+/// Gives the room a cursor, if it has none. A later one would skip what was said in between, so it is made durable.
+pub(super) async fn start_cursor(ledger: &Ledger, room: &RoomId, cursor: &str) -> ledger::Result<()> {
+    let mut transaction = ledger.begin_durable(&[room], clock::now()).await?;
+    rooms::start_cursor(&mut transaction, room, cursor);
+    transaction.commit().await?;
+    Ok(())
 }
 
 struct Sweeper<'a> {
-    context: &'a Context,
+    stage: &'a CatchUp,
     pushed: watch::Receiver<Option<Instant>>,
 }
 
 impl Sweeper<'_> {
     async fn after_outage(&mut self) {
         // A 502 only means that a retry is already on its way.
-        if let Err(error) = self.context.homeserver.ping().await {
+        if let Err(error) = self.stage.homeserver.ping().await {
             tracing::warn!(
                 "the ping failed; check that the homeserver has registration.yaml and can reach its `url`: {error}"
             );
@@ -69,36 +81,36 @@ impl Sweeper<'_> {
     }
 
     async fn sweep(&mut self, pace: Duration) {
-        let ghosts: Vec<_> = self.context.agents.borrow().keys().cloned().collect();
+        let ghosts: Vec<_> = self.stage.recorder.rules.agents.borrow().keys().cloned().collect();
         for ghost in ghosts {
             self.give_way(pace).await;
             match self.reconcile(&ghost).await {
                 // It is not registered yet, or no longer.
-                Err(setback) if setback.is_final() => {
-                    self.context.ready_ghosts.send_modify(|ready| ready.retain(|other| *other != ghost))
+                Err(reason) if reason.is_final() => {
+                    self.stage.readiness.ghosts.send_modify(|ready| ready.retain(|other| *other != ghost))
                 }
-                Err(setback) => tracing::warn!(%ghost, "cannot list the ghost's rooms: {setback}"),
+                Err(reason) => tracing::warn!(%ghost, "cannot list the ghost's rooms: {reason}"),
                 Ok(()) => {}
             }
         }
         let mut rooms = loop {
-            match self.context.ledger.joined_rooms().await {
+            match self.stage.recorder.ledger.read(memberships::joined_rooms()).await {
                 Ok(rooms) => break rooms,
                 Err(error) => tracing::error!("{error}"),
             }
             sleep(RETRY_UNFINISHED).await;
         };
         // What is still unfinished after one interval is left to the next sweep.
-        let until = clock::now() + self.context.config.catch_up_interval;
+        let until = clock::now() + self.stage.interval;
         loop {
             let mut unfinished = Vec::new();
             for room in rooms {
                 match self.read_forward(&room, pace).await {
                     Ok(()) => {}
-                    Err(setback) => {
-                        tracing::warn!(%room, "catch-up is unfinished: {setback}");
-                        sleep(setback.delay(0)).await;
-                        unfinished.extend((!setback.is_final()).then_some(room));
+                    Err(reason) => {
+                        tracing::warn!(%room, "catch-up is unfinished: {reason}");
+                        sleep(reason.delay(0)).await;
+                        unfinished.extend((!reason.is_final()).then_some(room));
                     }
                 }
             }
@@ -110,28 +122,30 @@ impl Sweeper<'_> {
         }
     }
 
-    async fn reconcile(&self, ghost: &UserId) -> Result<(), Setback> {
-        let (homeserver, read_at) = (&self.context.homeserver, clock::now());
-        let (invites, joined) = (homeserver.invites(ghost).await?, homeserver.joined_rooms(ghost).await?);
-        Ok(self.context.ledger.reconcile(ghost, joined, &invites, read_at).await?)
+    async fn reconcile(&self, ghost: &UserId) -> Result<(), RetryReason> {
+        let CatchUp { recorder: Recorder { ledger, rules, .. }, homeserver, .. } = self.stage;
+        let read_at = clock::now();
+        let invites = homeserver.invites(ghost).await?;
+        let joined = homeserver.joined_rooms(ghost).await?;
+        reconcile(ledger, rules, ghost, &joined, &invites, read_at).await
     }
 
-    async fn read_forward(&mut self, id: &RoomId, pace: Duration) -> Result<(), Setback> {
-        let Context { ledger, homeserver, .. } = self.context;
-        let ghosts = ledger.ghosts_in(id).await?;
-        let Some(reader) = ghosts.iter().find(|ghost| ghost.state == Standing::Joined) else { return Ok(()) };
-        let room = homeserver.room(id, &reader.ghost_mxid);
-        let Some(mut cursor) = ledger.cursor(id).await? else {
-            return Ok(ledger.start_cursor(id, &room.history_before(None).await?.start).await?);
+    async fn read_forward(&mut self, id: &RoomId, pace: Duration) -> Result<(), RetryReason> {
+        let CatchUp { recorder, homeserver, .. } = self.stage;
+        let (facts, cursor) = recorder.ledger.read((rooms::facts(id), rooms::cursor(id))).await?;
+        let Some(reader) = facts.reader() else { return Ok(()) };
+        let room = homeserver.room(id, reader);
+        let Some(mut cursor) = cursor else {
+            return Ok(start_cursor(&recorder.ledger, id, &room.history_before(None).await?.start).await?);
         };
         for _ in 0..PAGES_PER_TURN {
             self.give_way(pace).await;
             let page = room.messages_after(&cursor).await?;
             let Some(end) = page.end.as_ref().filter(|end| **end != cursor) else { return Ok(()) };
-            feed(self.context, id, &page.events(), Some(end)).await?;
+            recorder.record_page(Page { room: id, events: &page.events(), cursor: Some(end) }, clock::now()).await?;
             cursor.clone_from(end);
         }
-        Err(Setback::waiting_for("the other rooms' turn"))
+        Err(RetryReason::waiting_for("the other rooms' turn"))
     }
 
     async fn give_way(&mut self, pace: Duration) {

@@ -3,12 +3,23 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::catch_up::feed;
+use super::{
+    Page, Recorder,
+    catch_up::start_cursor,
+    rooms::{join, note_encrypted, note_member_count},
+};
 use crate::{
     clock,
-    context::{Context, Setback},
-    ledger::{Leased, Review, Standing},
-    model::event::{Body, Event, Membership},
+    dispatch::{Nudges, Parked, Stage},
+    homeserver::Homeserver,
+    ledger::{Leased, Query, memberships, rooms},
+    model::{
+        event::{Body, Event, Membership},
+        room::{MembershipState, RoomGhost},
+    },
+    readiness::Readiness,
+    retry::RetryReason,
+    sidecar::Sidecar,
 };
 
 const GIVE_UP_AFTER: Duration = Duration::from_hours(24);
@@ -17,76 +28,112 @@ const MAX_PAGES_BACK: usize = 100;
 const DECLINED: &str = "The inviter is not allowed to use this agent, or not in this room.";
 const EMPTIED: &str = "Everyone else has left.";
 
-pub async fn review(context: Arc<Context>, review: Leased<Review>) -> Result<(), Setback> {
-    let Review { room_id: room, ghost_mxid: ghost, state, changed_at, .. } = &review.work;
-    let reviewed = match state {
-        Standing::Declining => {
-            tracing::info!(%room, %ghost, "declining an invite from someone who may not invoke the agent");
-            context.homeserver.room(room, ghost).leave(DECLINED).await.map_err(Setback::from)
-        }
-        Standing::Invited | Standing::Joined => settle_in(&context, &review).await,
-    };
-    let has_time = *state == Standing::Joined || clock::now() < *changed_at + GIVE_UP_AFTER;
-    match reviewed {
-        Err(setback) if !setback.is_final() && has_time => return Err(setback),
-        Err(setback) => tracing::warn!(%room, %ghost, "gave up on a room: {setback}"),
-        Ok(()) => {}
-    }
-    Ok(context.ledger.close_review(&review, clock::now()).await?)
+pub struct Reviews {
+    pub recorder: Recorder,
+    pub homeserver: Homeserver,
+    pub sidecar: Option<Sidecar>,
+    pub readiness: Arc<Readiness>,
 }
 
-async fn settle_in(context: &Context, review: &Leased<Review>) -> Result<(), Setback> {
-    let Review { room_id, ghost_mxid: ghost, inviter_mxid, state, settled_at, .. } = &review.work;
-    let room = context.homeserver.room(room_id, ghost);
-    if *state == Standing::Invited {
-        if !context.ready_ghosts.borrow().contains(ghost) {
-            return Err(Setback::waiting_for("the ghost's keys to be published"));
+impl Stage for Reviews {
+    type Work = RoomGhost;
+
+    async fn work(
+        self: Arc<Self>,
+        review: Leased<RoomGhost>,
+        _: Nudges,
+    ) -> Result<Option<Parked<RoomGhost>>, RetryReason> {
+        let RoomGhost { room_id: room, ghost_mxid: ghost, state, changed_at, .. } = &review.work;
+        let reviewed = match state {
+            MembershipState::Declining => {
+                tracing::info!(%room, %ghost, "declining an invite from someone who may not invoke the agent");
+                self.homeserver.room(room, ghost).leave(DECLINED).await.map_err(RetryReason::from)
+            }
+            MembershipState::Invited | MembershipState::Joined => self.settle_in(&review).await,
+        };
+        let has_time = *state == MembershipState::Joined || clock::now() < *changed_at + GIVE_UP_AFTER;
+        match reviewed {
+            Err(reason) if !reason.is_final() && has_time => return Err(reason),
+            Err(reason) => tracing::warn!(%room, %ghost, "gave up on a room: {reason}"),
+            Ok(()) => {}
         }
-        if let Some(sidecar) = &context.sidecar {
+        let mut transaction = self.recorder.ledger.begin(&[room], clock::now()).await?;
+        transaction.read_under(&review.lease, Query::ready(())).await?;
+        memberships::close_review(&mut transaction, &review.lease);
+        transaction.commit().await?;
+        Ok(None)
+    }
+}
+
+impl Reviews {
+    async fn settle_in(&self, review: &Leased<RoomGhost>) -> Result<(), RetryReason> {
+        let Recorder { ledger, rules, .. } = &self.recorder;
+        let RoomGhost { room_id, ghost_mxid: ghost, state, settled_at, .. } = &review.work;
+        let room = self.homeserver.room(room_id, ghost);
+        if *state == MembershipState::Invited {
+            self.accept_invite(review).await?;
+        }
+        if settled_at.is_none() && room.is_encrypted().await? {
+            note_encrypted(ledger, rules, room_id, clock::now()).await?;
+        }
+        // Before anything is read back, since in a direct chat every message is a prompt.
+        let read_at = clock::now();
+        let members = room.members().await?;
+        if members.iter().all(|member| rules.namespace.contains(&member.user)) {
+            return Ok(room.leave(EMPTIED).await?);
+        }
+        note_member_count(ledger, rules, room_id, members.len(), read_at).await?;
+        if settled_at.is_none() {
+            self.read_back(&review.work).await?;
+        }
+        Ok(())
+    }
+
+    async fn accept_invite(&self, review: &Leased<RoomGhost>) -> Result<(), RetryReason> {
+        let RoomGhost { room_id: room, ghost_mxid: ghost, inviter_mxid: inviter, .. } = &review.work;
+        if !self.readiness.ghosts.borrow().contains(ghost) {
+            return Err(RetryReason::waiting_for("the ghost's keys to be published"));
+        }
+        if let Some(sidecar) = &self.sidecar {
             // The homeserver may have gone back to a backup unnoticed.
             sidecar.provision(ghost).await?;
         }
+        // From before the join is sent, so that whatever the room does to the ghost is later.
         let asked_at = clock::now();
-        room.join(inviter_mxid.as_ref().unwrap_or(ghost).server()).await?;
-        context.ledger.joined(review, asked_at, clock::now()).await?;
-        tracing::info!(room = %room_id, %ghost, "joined");
+        self.homeserver.room(room, ghost).join(inviter.as_ref().unwrap_or(ghost).server()).await?;
+        let mut transaction = self.recorder.ledger.begin(&[room], clock::now()).await?;
+        let facts = transaction.read_under(&review.lease, rooms::facts(room)).await?;
+        join(&mut transaction, &self.recorder.rules, &facts, ghost, asked_at);
+        transaction.commit().await?;
+        tracing::info!(%room, %ghost, "joined");
+        Ok(())
     }
-    if settled_at.is_none() {
-        if room.is_encrypted().await? {
-            context.ledger.remember_encrypted(room_id, clock::now()).await?;
-        }
-        read_back(context, &review.work).await?;
-    }
-    let read_at = clock::now();
-    let members = room.members().await?;
-    if members.iter().all(|member| context.config.shared.namespace.contains(member)) {
-        return Ok(room.leave(EMPTIED).await?);
-    }
-    Ok(context.ledger.count_members(room_id, members.len(), read_at).await?)
-}
 
-/// The homeserver never pushes what was said between the invite and the join.
-async fn read_back(context: &Context, Review { room_id, ghost_mxid: ghost, .. }: &Review) -> Result<(), Setback> {
-    let room = context.homeserver.room(room_id, ghost);
-    let is_invite = |event: &Event| matches!(&event.body, Body::Membership { user, membership: Membership::Invite { .. } } if user == ghost);
-    let (mut missed, mut cursor) = (Vec::new(), None);
-    for _ in 0..MAX_PAGES_BACK {
-        let page = room.history_before(cursor.as_deref()).await?;
-        if cursor.is_none() {
-            context.ledger.start_cursor(room_id, &page.start).await?;
+    /// The homeserver never pushes what was said between the invite and the join.
+    async fn read_back(
+        &self,
+        RoomGhost { room_id: room, ghost_mxid: ghost, .. }: &RoomGhost,
+    ) -> Result<(), RetryReason> {
+        let is_invite = |event: &Event| matches!(&event.body, Body::Membership { user, membership: Membership::Invite { .. } } if user == ghost);
+        let (mut missed, mut cursor) = (Vec::new(), None);
+        for _ in 0..MAX_PAGES_BACK {
+            let page = self.homeserver.room(room, ghost).history_before(cursor.as_deref()).await?;
+            if cursor.is_none() {
+                start_cursor(&self.recorder.ledger, room, &page.start).await?;
+            }
+            missed.extend(page.events());
+            if let Some(invite) = missed.iter().position(is_invite) {
+                missed.truncate(invite);
+                missed.reverse();
+                return self.recorder.record_page(Page { room, events: &missed, cursor: None }, clock::now()).await;
+            }
+            cursor = page.end;
+            if cursor.is_none() {
+                break;
+            }
         }
-        missed.extend(page.events());
-        if let Some(invite) = missed.iter().position(is_invite) {
-            missed.truncate(invite);
-            missed.reverse();
-            return feed(context, room_id, &missed, None).await;
-        }
-        cursor = page.end;
-        if cursor.is_none() {
-            break;
-        }
+        // Without the invite to stop at, what was read may be from before it.
+        tracing::info!(%room, %ghost, "there is no invite in the room's history, so nothing before the join is read");
+        Ok(())
     }
-    // Without the invite to stop at, what was read may be from before it.
-    tracing::info!(room = %room_id, %ghost, "there is no invite in the room's history, so nothing before the join is read");
-    Ok(())
 }

@@ -2,5 +2,11 @@
 
 pub mod api;
 pub mod catch_up;
+mod ciphertexts;
 pub mod memberships;
 pub mod moderators;
+mod record;
+pub mod rooms;
+
+pub use ciphertexts::Ciphertexts;
+pub use record::{Page, Push, Recorder};

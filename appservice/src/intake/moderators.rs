@@ -3,23 +3,56 @@
 use std::sync::Arc;
 
 use crate::{
+    admission::cancels::target,
     clock,
-    context::{Context, Setback},
-    ledger::{CancelRequest, Leased, Standing},
+    dispatch::{Nudges, Parked, Stage},
+    homeserver::{self, Homeserver},
+    ledger::{
+        Leased, Ledger,
+        cancel_requests::{self, CancelRequest},
+        rooms,
+    },
+    policy::{
+        Rules,
+        cancels::{MODERATOR, cancel},
+    },
+    retry::RetryReason,
 };
 
-const MODERATOR: i64 = 50;
+pub struct Moderators {
+    pub ledger: Arc<Ledger>,
+    pub rules: Arc<Rules>,
+    pub homeserver: Homeserver,
+}
 
-pub async fn check(context: Arc<Context>, request: Leased<CancelRequest>) -> Result<(), Setback> {
-    let (room, sender) = (&request.work.room_id, &request.work.sender_mxid);
-    let ghosts = context.ledger.ghosts_in(room).await?;
-    let power = match ghosts.iter().find(|ghost| ghost.state == Standing::Joined) {
-        Some(reader) => context.homeserver.room(room, &reader.ghost_mxid).power_of(sender).await,
-        None => Ok(0),
-    };
-    let is_moderator = match power {
-        Err(error) if error.is_final() => false,
-        power => power? >= MODERATOR,
-    };
-    Ok(context.ledger.settle_cancel_request(&request, is_moderator, clock::now()).await?)
+impl Stage for Moderators {
+    type Work = CancelRequest;
+
+    async fn work(
+        self: Arc<Self>,
+        request: Leased<CancelRequest>,
+        _: Nudges,
+    ) -> Result<Option<Parked<CancelRequest>>, RetryReason> {
+        let CancelRequest { matrix_event_id: by, room_id: room, target_event_id: event, .. } = &request.work;
+        let is_moderator = self.is_from_a_moderator(&request.work).await?;
+        let mut transaction = self.ledger.begin(&[room], clock::now()).await?;
+        let target = transaction.read_under(&request.lease, target(room, event)).await?;
+        cancel_requests::delete(&mut transaction, &request.lease);
+        if is_moderator {
+            transaction.apply(cancel(target, by, &self.rules, transaction.now)?);
+        }
+        transaction.commit().await?;
+        Ok(None)
+    }
+}
+
+impl Moderators {
+    async fn is_from_a_moderator(&self, request: &CancelRequest) -> Result<bool, RetryReason> {
+        let room = self.ledger.read(rooms::facts(&request.room_id)).await?;
+        let Some(reader) = room.reader() else { return Ok(false) };
+        match self.homeserver.room(&room.id, reader).power_levels().await {
+            Err(error) if error.is_final() || matches!(error, homeserver::Error::Malformed) => Ok(false),
+            levels => Ok(levels?.has_at_least(&request.sender_mxid, MODERATOR)),
+        }
+    }
 }

@@ -1,96 +1,74 @@
-//! The two capacity bounds, the budgets and the rate limits, decided inside the commit that they govern.
+//! What is used of the global bound, of the budgets and of the rates.
 
-use std::collections::HashMap;
+use std::{
+    sync::{Mutex, MutexGuard, PoisonError},
+    time::Duration,
+};
 
-use super::{Result, commit::Commit};
-use crate::model::{RoomId, Timestamp, UserId, limits::Rate};
+use sotto_common::sql::Sql;
+use tokio::time::Instant;
 
-/// Live envelopes and jobs: counted once in a commit, then kept up to date through it.
+use super::{Ledger, Query, Result, Transaction, columns::Json};
+use crate::model::{RoomId, Timestamp, UserId};
+
+/// The global bound can be passed by what other replicas admit in this time, and by transactions that are under way.
+const RECOUNT_AFTER: Duration = Duration::from_secs(1);
+
+/// The live envelopes and jobs as this process last counted them, with its own changes since.
 #[derive(Default)]
-pub struct Usage {
-    /// As the commit found it.
-    global: Option<i64>,
-    pub(super) change: i64,
-    rooms: HashMap<RoomId, i64>,
-}
+pub(super) struct SlotCount(Mutex<(i64, Option<Instant>)>);
 
-impl Usage {
-    pub fn change(&mut self, room: &RoomId, slots: i64) {
-        self.change += slots;
-        self.rooms.get_mut(room).into_iter().for_each(|counted| *counted += slots);
+impl SlotCount {
+    pub fn add(&self, slots: i64) {
+        self.lock().0 += slots;
+    }
+
+    fn lock(&self) -> MutexGuard<'_, (i64, Option<Instant>)> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-#[derive(Clone, Copy)]
-pub enum Full {
-    Room,
-    Global,
+/// Call it before a transaction that may admit something. It seldom has to read.
+pub async fn refresh_count(ledger: &Ledger) -> Result<()> {
+    if ledger.slots.lock().1.is_some_and(|counted_at| counted_at.elapsed() < RECOUNT_AFTER) {
+        return Ok(());
+    }
+    let count = "SELECT (SELECT COUNT(*) FROM bridge_encrypted_intake WHERE terminal_reason IS NULL)
+        + (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL)";
+    let (used,) = ledger.read(Query::one(sql!(count))).await?;
+    *ledger.slots.lock() = (used, Some(Instant::now()));
+    Ok(())
 }
 
-pub struct Bucket {
-    pub name: String,
-    pub rate: Rate,
+pub fn used_in_all(transaction: &Transaction) -> i64 {
+    transaction.ledger.slots.lock().0 + transaction.slots
 }
 
-impl Commit<'_> {
-    /// Which bound leaves no slot for one more envelope or job in `room`.
-    pub async fn full(&mut self, room: &RoomId) -> Result<Option<Full>> {
-        Ok(match self.free_slots(room).await? {
-            (0, _) => Some(Full::Room),
-            (_, 0) => Some(Full::Global),
-            _ => None,
-        })
-    }
+/// What the room has used today of each ghost's budget.
+pub fn budgets(room: &RoomId, now: Timestamp) -> Query<Vec<(UserId, i64)>> {
+    Query::all(sql!("SELECT ghost_mxid, used FROM bridge_budgets WHERE room_id = $1 AND day = $2", room, now.day()))
+}
 
-    /// Under the room's bound, and under the global one.
-    pub async fn free_slots(&mut self, room: &RoomId) -> Result<(usize, usize)> {
-        let (in_room, global) = match (self.usage.rooms.get(room), self.usage.global) {
-            (Some(in_room), Some(global)) => (*in_room, global),
-            _ => {
-                self.one(sql!(
-                    "SELECT (SELECT COUNT(*) FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = $1)
-                          + (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND room_id = $1),
-                            used_slots FROM bridge_ledger",
-                    room,
-                ))
-                .await?
-            }
-        };
-        self.usage.rooms.insert(room.clone(), in_room);
-        self.usage.global = Some(global);
-        let limits = &self.rules.limits;
-        let free = |capacity, used| usize::try_from(i64::from(capacity) - used).unwrap_or_default();
-        Ok((free(limits.room_capacity, in_room), free(limits.global_capacity, global + self.usage.change)))
-    }
+pub(super) fn spend_budget(transaction: &mut Transaction, room: &RoomId, ghost: &UserId) {
+    let spend = "INSERT INTO bridge_budgets VALUES ($1, $2, $3, 1)
+        ON CONFLICT (room_id, ghost_mxid, day) DO UPDATE SET used = bridge_budgets.used + 1";
+    transaction.write(sql!(spend, room, ghost, transaction.now.day()));
+}
 
-    pub async fn used_today(&mut self, room: &RoomId, ghost: &UserId) -> Result<i64> {
-        let used = "SELECT used FROM bridge_budgets WHERE room_id = $1 AND ghost_mxid = $2 AND day = $3";
-        Ok(self.optional(sql!(used, room, ghost, self.now.day())).await?.map_or(0, |(used,)| used))
-    }
+/// For [`Transaction::buckets`] to learn.
+pub fn buckets(names: impl IntoIterator<Item = String>) -> Query<Vec<(String, i64)>> {
+    let levels = "SELECT bucket, full_at FROM bridge_rate_limits WHERE bucket IN (SELECT value FROM json_each($1))";
+    Query::all(sql!(levels, Json(Vec::from_iter(names))))
+}
 
-    pub async fn use_today(&mut self, room: &RoomId, ghost: &UserId) -> Result<()> {
-        let count = "INSERT INTO bridge_budgets VALUES ($1, $2, $3, 1) ON CONFLICT (room_id, ghost_mxid, day)
-            DO UPDATE SET used = bridge_budgets.used + 1";
-        self.run(sql!(count, room, ghost, self.now.day())).await.map(drop)
-    }
-
-    /// Takes one use from every bucket, or from none. Returns the place of the first that is empty.
-    pub async fn spend(&mut self, buckets: &[Bucket], happened: Timestamp) -> Result<Option<usize>> {
-        let mut spent = Vec::new();
-        for (place, Bucket { name, rate }) in buckets.iter().enumerate() {
-            let stored = self.optional(sql!("SELECT full_at FROM bridge_rate_limits WHERE bucket = $1", name)).await?;
-            let (full_at,) = stored.unwrap_or((0,));
-            let Some(full_at) = rate.spend(full_at, happened, self.now) else { return Ok(Some(place)) };
-            spent.push((name, full_at));
-        }
-        for (name, full_at) in spent {
-            self.run(sql!(
-                "INSERT INTO bridge_rate_limits VALUES ($1, $2) ON CONFLICT (bucket) DO UPDATE SET full_at = $2",
-                name,
-                full_at,
-            ))
-            .await?;
-        }
-        Ok(None)
+/// Another room may have drawn on a bucket since it was read, so what was spent is added to whatever it holds now.
+pub(super) fn save_buckets(transaction: &mut Transaction) {
+    let save = "INSERT INTO bridge_rate_limits SELECT column1, column2 FROM (VALUES {rows}) AS spent WHERE TRUE
+        ON CONFLICT (bucket) DO UPDATE SET full_at = (
+            SELECT CASE WHEN bridge_rate_limits.full_at + column3 > column2 THEN bridge_rate_limits.full_at + column3 ELSE column2 END
+            FROM (VALUES {rows}) AS spent WHERE column1 = excluded.bucket)";
+    let spent = std::mem::take(&mut transaction.buckets).into_spent();
+    for save in Sql::batches(save, spent.map(|(name, level)| values![name, level.full_at, level.spent]).collect()) {
+        transaction.write(save);
     }
 }

@@ -6,12 +6,12 @@ use serde::{
 };
 use sotto_common::sql::{Parameter, Value};
 
-use super::Standing;
 use crate::model::{
     EventId, RoomId, Timestamp, UserId,
     envelope::EnvelopeEnd,
-    job::{Arrival, JobEnd},
+    job::{Arrival, ControlState, JobEnd, StateName},
     outgoing::Kind,
+    room::MembershipState,
 };
 
 /// A value stored as JSON, whose escapes let any text into either database.
@@ -30,6 +30,11 @@ impl<'de, T: DeserializeOwned> Deserialize<'de> for Json<T> {
     fn deserialize<D: Deserializer<'de>>(column: D) -> Result<Self, D::Error> {
         serde_json::from_str(&String::deserialize(column)?).map(Self).map_err(D::Error::custom)
     }
+}
+
+/// The value of a JSON column, unless it is NULL or cannot be read.
+pub fn parsed<T: DeserializeOwned>(json: Option<String>) -> Option<T> {
+    serde_json::from_str(&json?).ok()
 }
 
 impl Parameter for Timestamp {
@@ -52,4 +57,4 @@ macro_rules! stored_by_name {
     )*};
 }
 
-stored_by_name!(EventId, RoomId, UserId, EnvelopeEnd, Arrival, JobEnd, Kind, Standing);
+stored_by_name!(EventId, RoomId, UserId, EnvelopeEnd, Arrival, JobEnd, Kind, MembershipState, StateName, ControlState);

@@ -1,228 +1,121 @@
-//! The second commit: an envelope ends, and its jobs are admitted.
+//! Envelopes, and the replay record of each Megolm session.
 
 use std::collections::{HashMap, HashSet};
 
 use sotto_common::sql::Sql;
 
-use super::{Ledger, Result, admission::Origin, columns::Json, commit::Commit};
+use super::{Query, Transaction, columns::Json};
 use crate::model::{
-    EventId, Private, RoomId, Timestamp,
-    audit::Record,
-    catalogue,
-    envelope::{Attempt, Envelope, EnvelopeEnd, Episode, Next},
+    EventId, RoomId, Timestamp, UserId,
+    envelope::{Envelope, EnvelopeEnd},
+    event::Event,
     replay::SeenIndexes,
 };
 
-/// The replay records that one commit has touched, by session.
-type Sessions<'a> = HashMap<(&'a RoomId, &'a str), SeenIndexes>;
+pub struct NewEnvelope<'a> {
+    pub event: &'a Event,
+    pub session_hash: &'a str,
+    /// Set if it is refused at intake.
+    pub end: Option<EnvelopeEnd>,
+}
 
-impl Ledger {
-    pub async fn rooms_with_envelopes(&self) -> Result<Vec<RoomId>> {
-        let rooms =
-            self.read(sql!("SELECT DISTINCT room_id FROM bridge_encrypted_intake WHERE terminal_reason IS NULL"));
-        Ok(rooms.await?.into_iter().map(|(room,)| room).collect())
-    }
+pub fn rooms_with_live() -> Query<Vec<RoomId>> {
+    Query::readable(sql!("SELECT DISTINCT room_id FROM bridge_encrypted_intake WHERE terminal_reason IS NULL"))
+        .map(|rooms| rooms.into_iter().map(|(room,)| room).collect())
+}
 
-    /// The room's live envelopes, in arrival order.
-    pub async fn envelopes(&self, room: &RoomId) -> Result<Vec<Envelope>> {
-        self.read(sql!(
-            "SELECT * FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = $1 ORDER BY arrival",
-            room
-        ))
-        .await
-    }
+/// In order of arrival.
+pub fn live_in(room: &RoomId) -> Query<Vec<Envelope>> {
+    let live = "SELECT * FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = $1 ORDER BY arrival";
+    Query::readable(sql!(live, room))
+}
 
-    /// The event as it was pushed, until the envelope's first attempt is committed.
-    pub fn pushed_ciphertext(&self, event: &EventId) -> Option<Private<String>> {
-        self.ciphertexts.get(event)
-    }
+pub fn live_among(room: &RoomId, events: &[&EventId]) -> Query<Vec<Envelope>> {
+    let live = "SELECT * FROM bridge_encrypted_intake WHERE matrix_event_id IN (SELECT value FROM json_each($2))
+        AND state = 'awaiting_key' AND room_id = $1";
+    Query::all(sql!(live, room, Json(events)))
+}
 
-    /// Makes the envelopes of these sessions due, or with `None` all of the room's.
-    pub async fn wake_envelopes(
-        &self,
-        room: &RoomId,
-        sessions: Option<&HashSet<String>>,
-        now: Timestamp,
-    ) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        for session in sessions.map_or(vec![None], |sessions| sessions.iter().map(Some).collect()) {
-            commit
-                .run(sql!(
-                    "UPDATE bridge_encrypted_intake SET next_attempt_at = $3 WHERE terminal_reason IS NULL
-                     AND room_id = $1 AND session_hash = COALESCE($2, session_hash) AND next_attempt_at > $3",
-                    room,
-                    session,
-                    now,
-                ))
-                .await?;
-        }
-        commit.finish_lazily().await
-    }
+/// How many each sender has that still wait after an attempt.
+pub fn waiting_by_sender(room: &RoomId) -> Query<HashMap<UserId, i64>> {
+    let count = "SELECT sender_mxid, COUNT(*) FROM bridge_encrypted_intake
+        WHERE terminal_reason IS NULL AND room_id = $1 AND attempts > 0 GROUP BY sender_mxid";
+    Query::<Vec<(UserId, i64)>>::all(sql!(count, room)).map(HashMap::from_iter)
+}
 
-    /// Commits the attempts, in order. One whose envelope has ended meanwhile changes nothing.
-    pub async fn derive(&self, attempts: &[Attempt], now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        let mut sessions = Sessions::new();
-        for run in attempts.chunk_by(|one, next| {
-            one.is_small_talk() && next.is_small_talk() && one.envelope.room_id == next.envelope.room_id
-        }) {
-            match run {
-                [attempt] if !attempt.is_small_talk() => commit.derive(attempt, &mut sessions).await?,
-                _ => commit.pass_over(run, &mut sessions).await?,
-            }
-        }
-        for ((room, session), seen) in sessions {
-            commit
-                .run(sql!(
-                    "INSERT INTO bridge_megolm_indexes VALUES ($1, $2, $3)
-                     ON CONFLICT (room_id, session_hash) DO UPDATE SET seen = $3",
-                    room,
-                    session,
-                    Json(seen),
-                ))
-                .await?;
-        }
-        commit.finish_tentatively().await
+pub fn has_untried(room: &RoomId, sender: &UserId) -> Query<bool> {
+    let untried = "SELECT 1 FROM bridge_encrypted_intake
+        WHERE terminal_reason IS NULL AND room_id = $1 AND sender_mxid = $2 AND attempts = 0 LIMIT 1";
+    Query::<Option<(i64,)>>::optional(sql!(untried, room, sender)).map(|found| found.is_some())
+}
+
+pub fn seen_indexes(room: &RoomId, sessions: &HashSet<&str>) -> Query<HashMap<String, SeenIndexes>> {
+    let seen = "SELECT session_hash, seen FROM bridge_megolm_indexes
+        WHERE room_id = $1 AND session_hash IN (SELECT value FROM json_each($2))";
+    Query::<Vec<(String, Json<SeenIndexes>)>>::all(sql!(seen, room, Json(sessions)))
+        .map(|seen| seen.into_iter().map(|(session, Json(indexes))| (session, indexes)).collect())
+}
+
+pub fn save_seen_indexes(transaction: &mut Transaction, room: &RoomId, seen: HashMap<String, SeenIndexes>) {
+    let save = "INSERT INTO bridge_megolm_indexes VALUES {rows}
+        ON CONFLICT (room_id, session_hash) DO UPDATE SET seen = excluded.seen";
+    for save in Sql::batches(save, seen.into_iter().map(|(session, seen)| values![room, session, Json(seen)]).collect())
+    {
+        transaction.write(save);
     }
 }
 
-impl Commit<'_> {
-    async fn derive<'a>(&mut self, attempt: &'a Attempt, sessions: &mut Sessions<'a>) -> Result<()> {
-        let Attempt { envelope, opened, next } = attempt;
-        let (room, event) = (&envelope.room_id, &envelope.matrix_event_id);
-        let request = opened.as_ref().and_then(|opened| opened.request.as_ref());
-        let mut next = *next;
-        if let Some(opened) = opened
-            && !self.seen(envelope, sessions).await?.record(opened.message_index)
-            && request.is_some()
-            && !self.has_recorded_its_index(event).await?
-        {
-            return self.end_envelope(room, event, EnvelopeEnd::Replay).await.map(drop);
+/// Their tombstones must have been written. `pushed_in` is the homeserver's transaction.
+pub fn insert(transaction: &mut Transaction, envelopes: &[NewEnvelope], pushed_in: Option<&str>, deadline: Timestamp) {
+    let insert = "INSERT INTO bridge_encrypted_intake (matrix_event_id, arrival, room_id, sender_mxid, intake_fingerprint,
+            origin_server_ts, transaction_id, session_hash, state, terminal_reason, received_at, next_attempt_at, deadline)
+        SELECT matrix_event_id, id, room_id, sender_mxid, fingerprint, column2, column3, column4, column5, column6, column7,
+            column7, column8
+        FROM (VALUES {rows}) AS pushed JOIN bridge_events ON matrix_event_id = column1";
+    let mut rows = Vec::new();
+    for NewEnvelope { event, session_hash, end } in envelopes {
+        let state = end.map_or("awaiting_key", EnvelopeEnd::state);
+        rows.push(values![event.id, event.sent_at, pushed_in, session_hash, state, end, transaction.now, deadline]);
+        if end.is_none() {
+            transaction.slots += 1;
+            transaction.wakes.rooms.insert(event.room.clone());
         }
-        // By now it could only be stale, whatever is mended.
-        if next == Next::AwaitRepair && envelope.deadline + self.rules.limits.max_prompt_age < self.now {
-            next = Next::End(EnvelopeEnd::TooOld);
-        }
-        if !matches!(next, Next::End(_)) && envelope.attempts == 0 && self.has_used_keyless_share(envelope).await? {
-            next = Next::End(if next == Next::AwaitKey {
-                EnvelopeEnd::SenderKeylessShare
-            } else {
-                EnvelopeEnd::RoomCapacity
-            });
-        }
-        let was_live = match next {
-            Next::End(end) => self.end_envelope(room, event, end).await?,
-            Next::AwaitKey | Next::AwaitRepair => self.keep_waiting(attempt).await?,
-        };
-        let Some((body, holders)) = request.filter(|_| was_live) else { return Ok(()) };
-        self.admit(&Origin::of(envelope), body, Some(holders)).await
     }
+    for insert in Sql::batches(insert, rows) {
+        transaction.write(insert);
+    }
+}
 
-    /// Ends one room's envelopes that concern no agent, in a statement or two.
-    async fn pass_over<'a>(&mut self, attempts: &'a [Attempt], sessions: &mut Sessions<'a>) -> Result<()> {
-        for Attempt { envelope, opened, .. } in attempts {
-            let seen = self.seen(envelope, sessions).await?;
-            opened.iter().for_each(|opened| _ = seen.record(opened.message_index));
-            self.ledger.ciphertexts.forget(&envelope.matrix_event_id);
-        }
-        let end = "UPDATE bridge_encrypted_intake SET state = 'derived', terminal_reason = 'opened'
-            WHERE state = 'awaiting_key' AND matrix_event_id IN (VALUES {rows})";
-        for end in Sql::batches(end, attempts.iter().map(|attempt| values![attempt.envelope.matrix_event_id]).collect())
-        {
-            let ended = self.run(end).await?;
-            self.usage.change(&attempts[0].envelope.room_id, -(ended as i64));
-        }
-        Ok(())
-    }
+pub(super) fn end(transaction: &mut Transaction, events: &[EventId], end: EnvelopeEnd) {
+    let finish = "UPDATE bridge_encrypted_intake SET state = $2, terminal_reason = $3
+        WHERE matrix_event_id IN (SELECT value FROM json_each($1))";
+    transaction.write(sql!(finish, Json(events), end.state(), end));
+    transaction.slots -= events.len() as i64;
+}
 
-    async fn seen<'a, 's>(
-        &mut self,
-        envelope: &'a Envelope,
-        sessions: &'s mut Sessions<'a>,
-    ) -> Result<&'s mut SeenIndexes> {
-        let key @ (room, session) = (&envelope.room_id, envelope.session_hash.as_str());
-        if !sessions.contains_key(&key) {
-            let stored =
-                sql!("SELECT seen FROM bridge_megolm_indexes WHERE room_id = $1 AND session_hash = $2", room, session);
-            sessions.extend(self.optional(stored).await?.map(|(Json(seen),)| (key, seen)));
-        }
-        Ok(sessions.entry(key).or_default())
+/// After an attempt that did not end them. Each comes with whether it has recorded its index.
+pub fn postpone(transaction: &mut Transaction, envelopes: &[(&Envelope, bool)]) {
+    let postpone = "UPDATE bridge_encrypted_intake SET attempts = column2, next_attempt_at = column3,
+            index_recorded_at = COALESCE(index_recorded_at, column4)
+        FROM (VALUES {rows}) AS attempted WHERE matrix_event_id = column1";
+    let now = transaction.now;
+    let row = |(envelope, has_recorded): &(&Envelope, bool)| {
+        let (attempts, next_attempt_at) = envelope.after_attempt(now);
+        values![envelope.matrix_event_id, attempts, next_attempt_at, has_recorded.then_some(now)]
+    };
+    for postpone in Sql::batches(postpone, envelopes.iter().map(row).collect()) {
+        transaction.write(postpone);
     }
+}
 
-    /// Read afresh, because another replica may have admitted some of its targets a moment ago.
-    async fn has_recorded_its_index(&mut self, event: &EventId) -> Result<bool> {
-        let recorded =
-            "SELECT arrival FROM bridge_encrypted_intake WHERE matrix_event_id = $1 AND index_recorded_at IS NOT NULL";
-        Ok(self.optional::<(i64,)>(sql!(recorded, event)).await?.is_some())
-    }
+/// Makes the envelopes of these sessions due, or with `None` all of the room's.
+pub fn wake(transaction: &mut Transaction, room: &RoomId, sessions: Option<&HashSet<String>>) {
+    let wake = "UPDATE bridge_encrypted_intake SET next_attempt_at = $3 WHERE terminal_reason IS NULL AND room_id = $1
+        AND next_attempt_at > $3 AND ($2 IS NULL OR session_hash IN (SELECT value FROM json_each($2)))";
+    transaction.write(sql!(wake, room, sessions.map(Json), transaction.now));
+}
 
-    async fn has_used_keyless_share(&mut self, envelope: &Envelope) -> Result<bool> {
-        let (keyless,): (i64,) = self
-            .one(sql!(
-                "SELECT COUNT(*) FROM bridge_encrypted_intake
-                 WHERE terminal_reason IS NULL AND room_id = $1 AND sender_mxid = $2 AND attempts > 0",
-                &envelope.room_id,
-                &envelope.sender_mxid,
-            ))
-            .await?;
-        Ok(keyless >= self.rules.limits.keyless_share().into())
-    }
-
-    async fn keep_waiting(&mut self, Attempt { envelope, opened, .. }: &Attempt) -> Result<bool> {
-        self.ledger.ciphertexts.forget(&envelope.matrix_event_id);
-        let (attempts, next_attempt_at) = envelope.after_attempt(self.now);
-        let wait = sql!(
-            "UPDATE bridge_encrypted_intake SET attempts = $2, next_attempt_at = $3,
-                 index_recorded_at = COALESCE(index_recorded_at, $4)
-             WHERE matrix_event_id = $1 AND terminal_reason IS NULL",
-            &envelope.matrix_event_id,
-            attempts,
-            next_attempt_at,
-            opened.as_ref().map(|_| self.now),
-        );
-        Ok(self.run(wait).await? == 1)
-    }
-
-    /// Returns whether the envelope was live.
-    pub async fn end_envelope(&mut self, room: &RoomId, event: &EventId, end: EnvelopeEnd) -> Result<bool> {
-        self.ledger.ciphertexts.forget(event);
-        let finish = sql!(
-            "UPDATE bridge_encrypted_intake SET state = $2, terminal_reason = $3
-             WHERE matrix_event_id = $1 AND terminal_reason IS NULL",
-            event,
-            end.state(),
-            end,
-        );
-        if self.run(finish).await? == 0 {
-            return Ok(false);
-        }
-        self.usage.change(room, -1);
-        if end.is_loss() {
-            let (room_id, matrix_event_id) = (room.clone(), event.clone());
-            let (outcome, terminal_reason) = (end.state(), end.into());
-            self.audit(Record::EncryptedIntake { room_id, matrix_event_id, outcome, terminal_reason }).await?;
-            match end {
-                EnvelopeEnd::NoSidecar => self.refuse_room(room).await?,
-                _ => self.extend_episode(room, event, end).await?,
-            }
-        }
-        Ok(true)
-    }
-
-    /// The marker is claimed first, so an episode whose notice finds no capacity stays silent.
-    async fn extend_episode(&mut self, room: &RoomId, event: &EventId, end: EnvelopeEnd) -> Result<()> {
-        let marker = sql!(
-            "SELECT episode_began_at, episode_last_at FROM bridge_rooms WHERE room_id = $1 AND episode_began_at IS NOT NULL",
-            room
-        );
-        let episode = self.optional(marker).await?.map(|(began_at, last_at)| Episode { began_at, last_at });
-        let open = episode.filter(|episode| episode.is_open(self.now));
-        let began_at = open.map_or(self.now, |episode| episode.began_at);
-        let mark = "UPDATE bridge_rooms SET episode_began_at = $2, episode_last_at = $3 WHERE room_id = $1";
-        self.run(sql!(mark, room, began_at, self.now)).await?;
-        match open {
-            Some(_) => Ok(()),
-            None => self.tell_room(room, event, &catalogue::envelopes_lost(end)).await,
-        }
-    }
+/// Has the room's envelopes looked at again once the transaction commits.
+pub fn announce(transaction: &mut Transaction, room: &RoomId) {
+    transaction.wakes.rooms.insert(room.clone());
 }

@@ -1,308 +1,278 @@
-//! A job's transitions. Each names the state that it leaves, and fails whole if the job is in another.
-
-use std::time::Duration;
+//! Jobs: how their states are stored, and the ways in which they are looked up.
 
 use serde::Deserialize;
-use sotto_common::sql::{self, Sql};
+use sotto_common::sql::{self, IntoQuery, Sql};
 
-use super::{Error, Lease, Leased, Ledger, Queue, Result, Work, columns::Json, commit::Commit, outbox::Draft};
-use crate::model::{
-    EventId, Private, Timestamp,
-    audit::Record,
-    catalogue,
-    job::{AgentIds, Job, JobEnd, JobState, KnownTask, Mention, Outcome, Prompt, Question},
-    outgoing::{Body, Content, Kind},
-    placeholder::{Placeholder, StatusLine},
+use super::{
+    Query, Queue, Transaction, Work,
+    columns::{Json, parsed},
+    controls, outbox,
 };
+use crate::{
+    model::{
+        EventId, RoomId, Timestamp, UserId,
+        job::{AgentIds, Arrival, Conclusion, Job, JobEnd, JobSnapshot, JobState, KnownTask, Mention, StateName, Turn},
+        placeholder::Placeholder,
+    },
+    policy::admission::ConversationFacts,
+};
+
+const OPEN: &str = "SELECT id FROM bridge_delegations j WHERE ended_at IS NULL AND terminal_reason IS NULL";
 
 #[derive(Deserialize)]
 pub struct JobRow {
-    pub id: i64,
-    #[serde(flatten)]
-    pub mention: Mention,
-    pub state: String,
-    pub turn: i64,
-    pub turn_began_at: Timestamp,
-    conversation: String,
+    id: i64,
+    matrix_event_id: EventId,
+    room_id: RoomId,
+    sender_mxid: UserId,
+    ghost_mxid: UserId,
+    thread_root: Option<EventId>,
+    arrived_as: Arrival,
+    origin_server_ts: Timestamp,
+    received_at: Timestamp,
     target_fingerprint: String,
-    prompt: Option<Json<Option<Prompt>>>,
-    placeholder: Option<Json<Placeholder>>,
     agent_version: Option<String>,
-    a2a_context_id: Option<String>,
-    a2a_task_id: Option<String>,
-    reply_event_id: Option<EventId>,
+    turn: i64,
+    turn_began_at: Timestamp,
+    prompt: Option<String>,
+    placeholder: Option<String>,
+    state: StateName,
     called_at: Option<Timestamp>,
-
+    a2a_task_id: Option<String>,
+    a2a_context_id: Option<String>,
     question_id: Option<String>,
+    asked_at: Option<Timestamp>,
+    question_sent_at: Option<Timestamp>,
+    terminal_reason: Option<JobEnd>,
+    terminal_stage: Option<StateName>,
+    reply_event_id: Option<EventId>,
+    ended_at: Option<Timestamp>,
 }
 
 impl JobRow {
-    pub fn prompt(&self) -> Option<&Prompt> {
-        self.prompt.as_ref()?.0.as_ref()
-    }
-
-    pub fn placeholder(&self) -> Placeholder {
-        self.placeholder.as_ref().map(|json| json.0.clone()).unwrap_or_default()
-    }
-
-    pub fn into_job(self) -> Result<Job> {
-        let placeholder = self.placeholder();
-        let (context, question_id) = (self.a2a_context_id, self.question_id);
-        let task = self.a2a_task_id.zip(self.called_at).map(|(id, called_at)| KnownTask {
-            id,
-            context,
-            called_at,
-            question_id,
-        });
-        let state = match (self.state.as_str(), task) {
-            ("pending", ..) => JobState::Pending,
-            ("awaiting_task", Some(task)) => JobState::AwaitingTask(task),
-            ("awaiting_input", Some(task)) => JobState::AwaitingInput(task),
-            _ => JobState::Prepared,
+    fn state(&self) -> Option<JobState> {
+        let task = || {
+            Some(KnownTask {
+                id: self.a2a_task_id.clone()?,
+                context: self.a2a_context_id.clone(),
+                called_at: self.called_at?,
+                question_id: self.question_id.clone(),
+            })
         };
-        let prompt = self.prompt.and_then(|json| json.0).ok_or(sql::Error::Damaged)?;
-        let (mention, target_fingerprint, turn_began_at) = (self.mention, self.target_fingerprint, self.turn_began_at);
-        Ok(Job { mention, target_fingerprint, prompt, state, turn_began_at, placeholder })
+        let conclusion = || {
+            Some(Conclusion {
+                end: self.terminal_reason?,
+                stage: self.terminal_stage?,
+                called_at: self.called_at,
+                ids: AgentIds { task: self.a2a_task_id.clone(), context: self.a2a_context_id.clone() },
+                reply: self.reply_event_id.clone(),
+            })
+        };
+        Some(match self.state {
+            StateName::Pending => JobState::Pending,
+            StateName::A2aPrepared => JobState::Prepared { called_at: self.called_at? },
+            StateName::AwaitingTask => JobState::AwaitingTask(task()?),
+            StateName::AwaitingInput => JobState::AwaitingInput {
+                task: task()?,
+                asked_at: self.asked_at?,
+                question_sent_at: self.question_sent_at,
+            },
+            StateName::ReplyPending => JobState::ReplyPending(conclusion()?),
+            _ => JobState::Ended(conclusion()?, self.ended_at?),
+        })
     }
 }
 
 impl Work for Job {
+    type Row = JobRow;
+
     const QUEUE: Queue = Queue::Jobs;
 
-    async fn load(commit: &mut Commit<'_>, lease: Lease) -> Result<Self> {
-        commit.job(lease.id).await?.into_job()
-    }
-}
-
-impl Ledger {
-    /// `pending` to `a2a_prepared`. From here on the job is never sent again, unless [`Self::never_left`].
-    pub async fn prepare_call(&self, job: &mut Leased<Job>, agent_version: &str, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        commit.fence(job.lease).await?;
-        let prepare = sql!(
-            "UPDATE bridge_delegations SET state = 'a2a_prepared', a2a_message_id = $2, agent_version = $3, called_at = $4
-             WHERE id = $1 AND state = 'pending' RETURNING *",
-            job.lease.id,
-            job.work.mention.a2a_message_id(&job.work.mention.matrix_event_id).to_string(),
-            agent_version,
-            now,
-        );
-        let row = commit.transition(prepare).await?;
-        let placeholder = row.placeholder().with_line(StatusLine::Working);
-        commit.show(&row, &placeholder).await?;
-        commit.finish().await?;
-        job.work.state = JobState::Prepared;
-        job.work.placeholder = placeholder;
-        Ok(())
-    }
-
-    /// `a2a_prepared` back to `pending`, on proof that no byte of the call was sent.
-    pub async fn never_left(&self, job: &Leased<Job>, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        commit.fence(job.lease).await?;
-        let undo = "UPDATE bridge_delegations SET state = 'pending', called_at = NULL WHERE id = $1 AND state = 'a2a_prepared'";
-        moved(commit.run(sql!(undo, job.lease.id)).await?)?;
-        if commit.has_pending_control(job.lease.id).await? {
-            commit.conclude(job.lease.id, &Outcome::ended(JobEnd::Cancelled), &AgentIds::default()).await?;
-        }
-        commit.finish().await
-    }
-
-    /// `a2a_prepared` to `awaiting_task`. From here on the task is resumed, whatever happens.
-    pub async fn task_accepted(&self, job: &Leased<Job>, ids: &AgentIds, now: Timestamp) -> Result<Job> {
-        let mut commit = self.begin(now).await?;
-        commit.fence(job.lease).await?;
-        let accept = sql!(
-            "UPDATE bridge_delegations SET state = 'awaiting_task', a2a_task_id = $2, a2a_context_id = $3
-             WHERE id = $1 AND state = 'a2a_prepared' RETURNING *",
-            job.lease.id,
-            &ids.task,
-            &ids.context,
-        );
-        let accepted = commit.transition(accept).await?.into_job()?;
-        commit.keep_context(&job.work, ids).await?;
-        commit.finish().await.map(|()| accepted)
-    }
-
-    /// Whether its asker is waiting for the agent.
-    pub async fn is_working(&self, job: i64) -> Result<bool> {
-        let working =
-            "SELECT 1 FROM bridge_delegations WHERE id = $1 AND state IN ('pending', 'a2a_prepared', 'awaiting_task')";
-        Ok(!self.read::<(i64,)>(sql!(working, job)).await?.is_empty())
-    }
-
-    /// Gives the job back until `until`, or until it has a control.
-    pub async fn rest(&self, job: &Leased<Job>, until: Timestamp, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        commit.rest(job.lease, until).await?;
-        commit.finish_lazily().await
-    }
-
-    /// `awaiting_task` to `awaiting_input`: the turn ends with the question, and the task's clock stops.
-    pub async fn ask(
-        &self,
-        job: &Leased<Job>,
-        question: &Question,
-        input_wait: Duration,
-        now: Timestamp,
-    ) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        commit.rest(job.lease, now + input_wait).await?;
-        let row = commit.job(job.lease.id).await?;
-        let ask =
-            "UPDATE bridge_delegations SET state = 'awaiting_input', asked_at = $2, question_id = $3, turn = turn + 1,
-            question_sent_at = NULL, placeholder = $4 WHERE id = $1 AND state = 'awaiting_task'";
-        let next = Placeholder {
-            draft: Private::default(),
-            line: StatusLine::Working,
-            shown_before_questions: question.shown.clone(),
-        };
-        moved(commit.run(sql!(ask, row.id, now, &question.id, Json(next))).await?)?;
-
-        let turn = commit.close_turn(&row).await?;
-        let waiting = Body::plain(catalogue::WAITING_FOR_REPLY);
-        if let Some(last_status) = question.preamble.first().or(turn.has_placeholder.then_some(&waiting)) {
-            commit.enqueue(Draft::reply(&row, Kind::Status, "last", Content::notice(last_status))).await?;
-        }
-        let bodies = Vec::from_iter(question.preamble.iter().skip(1).chain(&question.bodies));
-        for (part, body) in bodies.iter().enumerate() {
-            let (name, content) = (part.to_string(), Content::notice(body));
-            let draft = match part + 1 == bodies.len() {
-                true => Draft::reply(&row, Kind::Question, &name, content.notifying(&row.mention.sender_mxid)),
-                false => Draft::sequel(&row, Kind::Question, &name, content),
-            };
-            commit.enqueue(draft).await?;
-        }
-        commit.undo_extras(&row, turn).await?;
-        commit.finish().await
-    }
-
-    /// Any working state to `reply_pending`: the prompt goes, and the plaintext reply is stored.
-    pub async fn conclude(&self, job: &Leased<Job>, outcome: &Outcome, ids: &AgentIds, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        commit.fence(job.lease).await?;
-        // A known task's context was kept when it was accepted, and may have been forgotten on purpose since.
-        if job.work.state == JobState::Prepared {
-            commit.keep_context(&job.work, ids).await?;
-        }
-        commit.conclude(job.lease.id, outcome, ids).await?;
-        // An agent may be told to drop the task of a job that has ended without an answer.
-        if outcome.end != JobEnd::Answered { commit.finish().await } else { commit.finish_lazily().await }
-    }
-
-    /// After a restore: nothing sent before `now` starts, and a job that might have run since the backup is ambiguous.
-    pub async fn set_restore_floor(&self, now: Timestamp) -> Result<usize> {
-        let mut commit = self.begin(now).await?;
-        commit.run(sql!("UPDATE bridge_ledger SET floor_at = $1", now)).await?;
-        // A control that waits may have been sent since.
-        commit
-            .run(sql!("UPDATE bridge_delegation_controls SET state = 'a2a_prepared' WHERE state = 'pending'"))
-            .await?;
-        let uncertain =
-            "SELECT id FROM bridge_delegations WHERE ended_at IS NULL AND state IN ('pending', 'a2a_prepared')";
-        let uncertain: Vec<(i64,)> = commit.all(sql!(uncertain)).await?;
-        for (id,) in &uncertain {
-            commit.conclude(*id, &Outcome::ended(JobEnd::Restored), &AgentIds::default()).await?;
-        }
-        commit.finish().await.map(|()| uncertain.len())
-    }
-}
-
-impl Commit<'_> {
-    pub async fn job(&mut self, id: i64) -> Result<JobRow> {
-        self.one(sql!("SELECT * FROM bridge_delegations WHERE id = $1", id)).await
-    }
-
-    pub async fn transition(&mut self, update: Sql) -> Result<JobRow> {
-        self.optional(update).await?.ok_or(Error::Fenced)
-    }
-
-    async fn rest(&mut self, lease: Lease, until: Timestamp) -> Result<()> {
-        let until = if self.has_pending_control(lease.id).await? { self.now } else { until };
-        self.release(lease, Some(until), 0).await
-    }
-
-    /// It also ends the job's lease, whoever holds it.
-    pub async fn conclude(&mut self, id: i64, outcome: &Outcome, ids: &AgentIds) -> Result<()> {
-        let Outcome { end, bodies, files } = outcome;
-        let end = *end;
-        let conclude = sql!(
-            "UPDATE bridge_delegations SET terminal_stage = state, state = 'reply_pending', terminal_reason = $2,
-                 prompt = NULL, placeholder = NULL, due_at = NULL, lease_owner = NULL,
-                 a2a_task_id = COALESCE(a2a_task_id, $3), a2a_context_id = COALESCE(a2a_context_id, $4)
-             WHERE id = $1 AND terminal_reason IS NULL RETURNING *",
-            id,
-            end,
-            &ids.task,
-            &ids.context,
-        );
-        let job = self.transition(conclude).await?;
-        self.wakes.scrub = true;
-        self.drop_controls(id).await?;
-        let turn = self.close_turn(&job).await?;
-
-        let first = bodies.first().map_or_else(|| Content::words(catalogue::job_ended(end)), Content::notice);
-        self.enqueue(Draft::reply(&job, Kind::Outcome, "", first)).await?;
-        for (part, body) in bodies.iter().enumerate().skip(1) {
-            self.enqueue(Draft::sequel(&job, Kind::Sequel, &format!("text {part}"), Content::notice(body))).await?;
-        }
-        for (part, file) in files.iter().enumerate() {
-            self.enqueue(
-                Draft::sequel(&job, Kind::Sequel, &format!("file {part}"), Content::file(file)).carrying(file),
-            )
-            .await?;
-        }
-        // Neither an edit nor a notice would tell an asker who has looked away.
-        if self.now.since(job.turn_began_at) > self.rules.conduct.notify_after && end != JobEnd::Cancelled {
-            let ping = Content::words(catalogue::FINISHED).notifying(&job.mention.sender_mxid);
-            self.enqueue(Draft::reply(&job, Kind::Sequel, "ping", ping)).await?;
-        }
-        self.undo_extras(&job, turn).await
-    }
-
-    /// The terminal transition: clears all content, audits the job and frees its conversation.
-    pub async fn end_job(&mut self, id: i64, end: JobEnd, stage: &str) -> Result<()> {
-        let (state, outcome) = end.verdict();
-        let finish = sql!(
-            "UPDATE bridge_delegations SET state = $2, terminal_reason = $3, terminal_stage = $4, ended_at = $5,
-                 prompt = NULL, due_at = NULL
-             WHERE id = $1 RETURNING *",
-            id,
-            state,
-            end,
-            stage,
-            self.now,
-        );
-        let row = self.transition(finish).await?;
-        self.usage.change(&row.mention.room_id, -1);
-        let next_in_turn = sql!(
-            "UPDATE bridge_delegations SET due_at = received_at WHERE due_at IS NULL AND state = 'pending'
-             AND id = (SELECT MIN(id) FROM bridge_delegations WHERE ended_at IS NULL AND conversation = $1)",
-            row.conversation,
-        );
-        if self.run(next_in_turn).await? == 1 {
-            self.wakes.queue(Queue::Jobs);
-        }
-        self.audit(Record::Delegation {
-            duration_ms: self.now.since(row.mention.received_at).as_millis(),
-            matrix_event_id: row.mention.matrix_event_id,
-            room_id: row.mention.room_id,
-            sender_mxid: row.mention.sender_mxid,
-            ghost_mxid: row.mention.ghost_mxid,
+    /// Content that cannot be read is left out, so that its job can still be ended.
+    fn from_row(row: JobRow) -> Option<Self> {
+        Some(Self {
+            id: Some(row.id),
+            state: row.state()?,
             target_fingerprint: row.target_fingerprint,
             agent_version: row.agent_version,
-            a2a_attempted: row.called_at.is_some(),
-            a2a_context_id: row.a2a_context_id,
-            a2a_task_id: row.a2a_task_id,
-            reply_event_id: row.reply_event_id,
-            outcome,
-            terminal_stage: stage.into(),
-            terminal_reason: end.into(),
+            turn: Turn {
+                number: row.turn,
+                began_at: row.turn_began_at,
+                prompt: parsed(row.prompt),
+                placeholder: parsed(row.placeholder).unwrap_or_default(),
+            },
+            mention: Mention {
+                matrix_event_id: row.matrix_event_id,
+                room_id: row.room_id,
+                sender_mxid: row.sender_mxid,
+                ghost_mxid: row.ghost_mxid,
+                thread_root: row.thread_root,
+                arrived_as: row.arrived_as,
+                origin_server_ts: row.origin_server_ts,
+                received_at: row.received_at,
+            },
         })
-        .await
     }
 }
 
-pub fn moved(rows: u64) -> Result<()> {
-    if rows == 1 { Ok(()) } else { Err(Error::Fenced) }
+pub fn find(id: i64) -> Query<Option<JobSnapshot>> {
+    snapshots(sql!("$1", id)).map(|mut jobs| jobs.pop())
+}
+
+pub fn get(id: i64) -> Query<JobSnapshot> {
+    find(id).try_map(|job| job.ok_or(sql::Error::Damaged))
+}
+
+pub fn state_name(id: i64) -> Query<StateName> {
+    Query::one(sql!("SELECT state FROM bridge_delegations WHERE id = $1", id)).map(|(state,)| state)
+}
+
+pub fn all_open() -> Query<Vec<JobSnapshot>> {
+    snapshots(sql!(OPEN))
+}
+
+/// The room's open jobs of which `user` is the asker or the ghost.
+pub fn open_of(room: &RoomId, user: &UserId) -> Query<Vec<JobSnapshot>> {
+    snapshots(sql!(format!("{OPEN} AND room_id = $1 AND $2 IN (sender_mxid, ghost_mxid)"), room, user))
+}
+
+/// The open jobs that the event prompted, or that posted it.
+pub fn open_behind(room: &RoomId, event: &EventId) -> Query<Vec<JobSnapshot>> {
+    let is_behind =
+        "matrix_event_id = $2 OR EXISTS (SELECT 1 FROM bridge_outbox WHERE job_id = j.id AND event_id = $2)";
+    snapshots(sql!(format!("{OPEN} AND room_id = $1 AND ({is_behind})"), room, event))
+}
+
+pub fn awaiting_input_from(room: &RoomId, asker: &UserId) -> Query<Vec<JobSnapshot>> {
+    snapshots(sql!(format!("{OPEN} AND room_id = $1 AND sender_mxid = $2 AND state = 'awaiting_input'"), room, asker))
+}
+
+/// The ghosts for which the event is a job or a control.
+pub fn ghosts_handling(event: &EventId) -> Query<Vec<UserId>> {
+    let ghosts = "SELECT ghost_mxid FROM bridge_delegations WHERE matrix_event_id = $1 UNION ALL SELECT j.ghost_mxid
+        FROM bridge_delegation_controls c JOIN bridge_delegations j ON j.id = c.job_id WHERE c.matrix_event_id = $1";
+    Query::all(sql!(ghosts, event)).map(|ghosts| ghosts.into_iter().map(|(ghost,)| ghost).collect())
+}
+
+pub fn conversations(conversations: &[String]) -> Query<Vec<ConversationFacts>> {
+    let facts = "SELECT value AS conversation, latest.follow_ups, latest.ended_at,
+            (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND conversation = value) AS live_jobs
+        FROM json_each($1) LEFT JOIN bridge_delegations latest
+            ON latest.id = (SELECT MAX(d.id) FROM bridge_delegations d WHERE d.conversation = value)";
+    Query::all(sql!(facts, Json(conversations)))
+}
+
+/// `ids` selects the jobs. One whose row cannot be read is left out, so that it holds up nothing else.
+fn snapshots(ids: Sql) -> Query<Vec<JobSnapshot>> {
+    let (controls, messages) = (controls::of_jobs(&ids), outbox::of_jobs(&ids));
+    let text = format!("SELECT * FROM bridge_delegations WHERE id IN ({}) ORDER BY id", ids.text);
+    let rows = Query::<Vec<JobRow>>::readable(Sql { text: text.into(), parameters: ids.parameters });
+    (rows, controls, messages).into_query().map(|(rows, mut controls, mut messages)| {
+        let snapshot = |row: JobRow| {
+            let controls = controls.extract_if(.., |(job, _)| *job == row.id).map(|(_, control)| control).collect();
+            let messages = messages.extract_if(.., |message| message.job_id == row.id).collect();
+            Some(JobSnapshot { job: Job::from_row(row)?, controls, messages })
+        };
+        rows.into_iter().filter_map(snapshot).collect()
+    })
+}
+
+pub(super) fn insert(transaction: &mut Transaction, job: &Job, due_at: Option<Timestamp>, follow_ups: i64) {
+    let (mention, conclusion) = (&job.mention, job.state.conclusion());
+    transaction.write(sql!(
+        "INSERT INTO bridge_delegations (matrix_event_id, ghost_mxid, room_id, sender_mxid, thread_root, conversation,
+             arrived_as, target_fingerprint, state, prompt, origin_server_ts, received_at, turn_began_at, due_at, follow_ups,
+             terminal_reason, terminal_stage, ended_at)
+         SELECT matrix_event_id, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $12, $13, $14, $15, $16, $17
+         FROM bridge_events WHERE matrix_event_id = $1",
+        mention.matrix_event_id,
+        mention.ghost_mxid,
+        mention.room_id,
+        mention.sender_mxid,
+        mention.thread_root,
+        mention.conversation(),
+        mention.arrived_as,
+        job.target_fingerprint,
+        job.state.name(),
+        job.turn.prompt.as_ref().map(Json),
+        mention.origin_server_ts,
+        mention.received_at,
+        due_at,
+        follow_ups,
+        conclusion.map(|conclusion| conclusion.end),
+        conclusion.map(|conclusion| conclusion.stage),
+        conclusion.map(|_| transaction.now),
+    ));
+    transaction.slots += i64::from(job.state.is_open());
+    due_at.into_iter().for_each(|due_at| transaction.wakes.queue_at(Queue::Jobs, due_at));
+}
+
+pub(super) fn save(transaction: &mut Transaction, Job { id, mention, agent_version, state, turn, .. }: &Job) {
+    let (ids, conclusion) = (state.ids(), state.conclusion());
+    let (asked_at, question_sent_at, ended_at) = match state {
+        JobState::AwaitingInput { asked_at, question_sent_at, .. } => (Some(*asked_at), *question_sent_at, None),
+        JobState::Ended(_, ended_at) => (None, None, Some(*ended_at)),
+        _ => (None, None, None),
+    };
+    transaction.write(sql!(
+        "UPDATE bridge_delegations SET state = $2, arrived_as = $3, agent_version = $4, turn = $5, turn_began_at = $6,
+             prompt = $7, placeholder = $8, called_at = $9, a2a_message_id = COALESCE(a2a_message_id, $10), a2a_task_id = $11,
+             a2a_context_id = $12, question_id = $13, asked_at = $14, question_sent_at = $15, terminal_reason = $16,
+             terminal_stage = $17, reply_event_id = $18, ended_at = $19,
+             due_at = CASE WHEN $16 IS NULL THEN due_at END, lease_owner = CASE WHEN $16 IS NULL THEN lease_owner END
+         WHERE id = $1",
+        id,
+        state.name(),
+        mention.arrived_as,
+        agent_version,
+        turn.number,
+        turn.began_at,
+        state.is_open().then_some(Json(&turn.prompt)),
+        (turn.placeholder != Placeholder::default()).then_some(Json(&turn.placeholder)),
+        state.called_at(),
+        state.called_at().map(|_| mention.a2a_message_id(&mention.matrix_event_id).to_string()),
+        ids.task,
+        ids.context,
+        state.task().and_then(|task| task.question_id.as_ref()),
+        asked_at,
+        question_sent_at,
+        conclusion.map(|conclusion| conclusion.end),
+        conclusion.map(|conclusion| conclusion.stage),
+        conclusion.and_then(|conclusion| conclusion.reply.as_ref()),
+        ended_at,
+    ));
+    transaction.wakes.scrub |= !state.is_open();
+}
+
+pub(super) fn rest(transaction: &mut Transaction, id: i64, until: Timestamp) {
+    let rest =
+        "UPDATE bridge_delegations SET lease_owner = NULL, due_at = $2, failures = 0, retries = NULL WHERE id = $1";
+    transaction.write(sql!(rest, id, until));
+    transaction.wakes.queue_at(Queue::Jobs, until);
+}
+
+/// It goes to the front of the queue, and whoever holds it is told.
+pub(super) fn nudge(transaction: &mut Transaction, id: i64) {
+    transaction.write(sql!("UPDATE bridge_delegations SET due_at = received_at WHERE id = $1", id));
+    transaction.wakes.nudge(id);
+}
+
+pub(super) fn start_next(transaction: &mut Transaction, conversation: &str) {
+    let start = "UPDATE bridge_delegations SET due_at = received_at WHERE due_at IS NULL AND state = 'pending'
+        AND id = (SELECT MIN(id) FROM bridge_delegations WHERE ended_at IS NULL AND conversation = $1)";
+    transaction.write(sql!(start, conversation));
+    transaction.wakes.queue(Queue::Jobs);
+}
+
+/// Starts the room's jobs that were admitted with a later time.
+pub fn start_held(transaction: &mut Transaction, room: &RoomId) {
+    let start = "UPDATE bridge_delegations SET due_at = received_at
+        WHERE ended_at IS NULL AND room_id = $1 AND state = 'pending' AND failures = 0 AND due_at > $2";
+    transaction.write(sql!(start, room, transaction.now));
+    transaction.wakes.queue(Queue::Jobs);
+}
+
+/// An operator has looked at the ended job.
+pub fn dismiss(transaction: &mut Transaction, id: i64) {
+    transaction.write(sql!("INSERT INTO bridge_dismissals VALUES ($1) ON CONFLICT DO NOTHING", id));
 }

@@ -1,14 +1,22 @@
 //! The work queues, and the leases that fence their workers.
 
-use std::{collections::HashSet, sync::atomic::Ordering, time::Duration};
+use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
+use sotto_common::sql::{Durability, Row};
 
-use super::{Error, Ledger, Result, commit::Commit};
-use crate::model::Timestamp;
-
-const AFTER_A_LOCKED_ROW: Duration = Duration::from_millis(10);
-const LONGEST_WAIT_WITH_A_CONTROL: Duration = Duration::from_secs(3);
+use super::{
+    Error, Ledger, Query, Result, Transaction,
+    columns::{Json, parsed},
+    outbox,
+};
+use crate::{
+    model::{
+        Timestamp,
+        retries::{Cause, Retries},
+    },
+    policy::fairness::{Class, Share},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Queue {
@@ -30,23 +38,43 @@ impl Queue {
         }
     }
 
-    /// What else must hold for a due row `q` to be claimed.
+    /// What must hold of a due row `q` for it to be claimed.
     fn is_next(self) -> &'static str {
+        if self == Self::Outbox { outbox::IS_NEXT } else { "TRUE" }
+    }
+
+    /// The columns that say whose work a row `q` is.
+    fn share(self) -> &'static str {
         match self {
-            Self::Memberships | Self::CancelRequests | Self::Jobs => "TRUE",
-            Self::Outbox => super::outbox::IS_NEXT,
+            Self::Memberships => "ghost_mxid AS ghost, 'ordinary' AS class",
+            Self::CancelRequests => "sender_mxid AS ghost, 'ordinary' AS class",
+            Self::Jobs => {
+                "ghost_mxid AS ghost, CASE WHEN EXISTS (SELECT 1 FROM bridge_delegation_controls
+                    WHERE job_id = q.id AND kind = 'cancel' AND state = 'pending') THEN 'cancel' ELSE 'ordinary' END AS class"
+            }
+            // A ghost's sealed messages have a share of their own, so that a frozen sidecar stops none of its others.
+            Self::Outbox => {
+                "ghost_mxid || COALESCE((SELECT ' sealed' FROM bridge_rooms WHERE room_id = q.room_id AND encrypted_since IS NOT NULL), '') AS ghost,
+                 COALESCE((SELECT 'sealed' FROM bridge_rooms WHERE room_id = q.room_id AND encrypted_since IS NOT NULL), 'ordinary') AS class"
+            }
         }
     }
 }
 
 /// The right to advance one row. Every write checks it, so a worker that was replaced can change nothing.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Lease {
-    pub(super) queue: Queue,
+    queue: Queue,
     pub id: i64,
-    pub(super) generation: i64,
-    /// Attempts in a row that ended in a postponement.
-    pub failures: u32,
+    pub(super) token: i64,
+    pub retries: Retries,
+}
+
+impl Lease {
+    /// With one more failure counted.
+    pub fn after(&self, cause: Cause) -> Self {
+        Self { retries: self.retries.with_one_more(cause), ..self.clone() }
+    }
 }
 
 #[derive(Debug)]
@@ -55,124 +83,136 @@ pub struct Leased<W> {
     pub work: W,
 }
 
-pub struct Claimed<W> {
-    pub leased: Vec<Leased<W>>,
-    pub next_due: Option<Timestamp>,
+/// What the rows of a queue are read as.
+pub trait Work: Sized + Send + 'static {
+    type Row: Row + Send;
+
+    const QUEUE: Queue;
+    /// Of the claim.
+    const DURABILITY: Durability = Durability::Lazy;
+    const ALSO_SET: &str = "";
+    const ALSO_RETURN: &str = "";
+
+    fn from_row(row: Self::Row) -> Option<Self>;
 }
 
-/// What a row of a queue is read as.
-pub trait Work: Sized + Send + 'static {
-    const QUEUE: Queue;
+/// A row that has no lease.
+pub struct Waiting {
+    pub id: i64,
+    pub due_at: Timestamp,
+    pub share: Share,
+}
 
-    /// Reads the row, inside the commit that leases it.
-    fn load(commit: &mut Commit<'_>, lease: Lease) -> impl Future<Output = Result<Self>> + Send;
+#[derive(Deserialize)]
+struct LeaseRow {
+    id: i64,
+    retries: Option<String>,
 }
 
 impl Ledger {
-    /// Leases up to `most` due rows, oldest first.
-    pub async fn claim<W: Work>(&self, most: usize, now: Timestamp) -> Result<Claimed<W>> {
-        let (table, is_next) = (W::QUEUE.table(), W::QUEUE.is_next());
-        let mut commit = self.commit_in(self.database.begin().await?, now);
+    /// The first `most` rows by their time, leaving out the classes and the groups that are `saturated`.
+    pub async fn waiting(&self, queue: Queue, saturated: &[&str], most: usize) -> Result<Vec<Waiting>> {
+        let (table, share, is_next) = (queue.table(), queue.share(), queue.is_next());
+        let full = "(SELECT value FROM json_each($1))";
         let waiting = format!(
-            "SELECT id, due_at FROM {table} q
-            WHERE due_at IS NOT NULL AND lease_owner IS NULL AND {is_next} ORDER BY due_at, id LIMIT $1"
+            "SELECT * FROM (SELECT id, due_at, room_id, {share} FROM {table} q
+                WHERE due_at IS NOT NULL AND lease_owner IS NULL AND {is_next}) AS waiting
+             WHERE class NOT IN {full}
+             AND (ghost NOT IN {full} AND room_id NOT IN {full} AND ghost || ' ' || room_id NOT IN {full} OR class = 'cancel')
+             ORDER BY due_at, id LIMIT $2"
         );
-        let waiting: Vec<(i64, Timestamp)> = commit.all(sql!(waiting, most as i64 + 1)).await?;
-        let lock = if self.database.is_shared() { "FOR UPDATE SKIP LOCKED" } else { "" };
-        let mut claimed = Claimed { leased: Vec::new(), next_due: None };
-        for (id, due_at) in waiting {
-            if due_at > now || claimed.leased.len() == most {
-                claimed.next_due = claimed.next_due.into_iter().chain([due_at]).min();
-                break;
-            }
-            let generation = self.generations.fetch_add(1, Ordering::Relaxed);
-            let take = format!(
-                "UPDATE {table} SET lease_owner = $1, lease_generation = $2
-                WHERE id = (SELECT id FROM {table} WHERE id = $3 AND lease_owner IS NULL AND due_at <= $4 {lock})
-                RETURNING failures"
-            );
-            let Some((failures,)) = commit.optional(sql!(take, self.database.process, generation, id, now)).await?
-            else {
-                // Another replica is at the row, and may leave it waiting.
-                claimed.next_due = Some(now + AFTER_A_LOCKED_ROW);
-                continue;
-            };
-            let lease = Lease { queue: W::QUEUE, id, generation, failures };
-            claimed.leased.push(Leased { work: W::load(&mut commit, lease).await?, lease });
-        }
-        // A message is sent on the strength of its claim. Every other worker commits again before it acts.
-        let is_final_word = W::QUEUE == Queue::Outbox && !claimed.leased.is_empty();
-        if is_final_word { commit.finish().await } else { commit.finish_tentatively().await }.map(|()| claimed)
+        let rows: Vec<(i64, Timestamp, String, String, Class)> =
+            self.read(Query::readable(sql!(waiting, Json(saturated), most as i64))).await?;
+        let waiting = |(id, due_at, room, ghost, class)| Waiting { id, due_at, share: Share { ghost, room, class } };
+        Ok(rows.into_iter().map(waiting).collect())
     }
 
-    /// Gives a row back after a failed attempt, to be claimed again at `until`, or by [`Self::retry_now`].
-    pub async fn postpone(
-        &self,
-        lease: Lease,
-        until: Timestamp,
-        may_be_hurried: bool,
-        setback: &str,
-        now: Timestamp,
-    ) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        // A cancel must not wait out the backoff of the polls that failed before it.
-        let is_overtaken = lease.queue == Queue::Jobs && commit.has_pending_control(lease.id).await?;
-        let until = if is_overtaken { until.min(now + LONGEST_WAIT_WITH_A_CONTROL) } else { until };
-        commit.release(lease, Some(until), lease.failures.saturating_add(1)).await?;
-        let mark = format!("UPDATE {} SET may_be_hurried = $2, setback = $3 WHERE id = $1", lease.queue.table());
-        commit.run(sql!(mark, lease.id, may_be_hurried, setback.replace(char::is_control, " "))).await?;
-        commit.finish().await
+    /// Leases those of the rows that are still due and free. One that cannot be read comes with no work.
+    pub async fn claim<W: Work>(&self, ids: &[i64], now: Timestamp) -> Result<Vec<Leased<Option<W>>>> {
+        let (table, is_next) = (W::QUEUE.table(), W::QUEUE.is_next());
+        // It finds its own leases again, in case it is run twice.
+        let claim = format!(
+            "UPDATE {table} SET lease_owner = $1, lease_token = $2{} WHERE id IN (
+                 SELECT id FROM {table} q WHERE id IN (SELECT CAST(value AS BIGINT) FROM json_each($3)) AND due_at <= $4
+                 AND (lease_owner IS NULL OR lease_owner = $1 AND lease_token = $2) AND {is_next} FOR UPDATE SKIP LOCKED
+             ) RETURNING *{}",
+            W::ALSO_SET,
+            W::ALSO_RETURN,
+        );
+        let token = self.lease_tokens.fetch_add(1, Ordering::Relaxed);
+        let rows =
+            self.database.execute(sql!(claim, self.database.process, token, Json(ids), now), W::DURABILITY).await?;
+        let leased = |(LeaseRow { id, retries }, row): (LeaseRow, Option<W::Row>)| Leased {
+            lease: Lease { queue: W::QUEUE, id, token, retries: parsed(retries).unwrap_or_default() },
+            work: row.and_then(W::from_row),
+        };
+        let mut claimed = Vec::from_iter(rows.read_with_keys()?.into_iter().map(leased));
+        claimed.sort_by_key(|claimed| ids.iter().position(|id| *id == claimed.lease.id));
+        Ok(claimed)
     }
 
-    /// Gives back this process's leases that no `running` worker holds, after a commit whose result is unknown.
-    pub async fn release_abandoned(&self, queue: Queue, running: &HashSet<i64>, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        let table = queue.table();
-        let held = format!("SELECT id FROM {table} WHERE due_at IS NOT NULL AND lease_owner = $1");
-        for (id,) in commit.all::<(i64,)>(sql!(held, self.database.process)).await? {
-            if !running.contains(&id) {
-                commit.run(sql!(format!("UPDATE {table} SET lease_owner = NULL WHERE id = $1"), id)).await?;
-            }
-        }
-        commit.finish().await
+    /// Gives a row back after a failed attempt. If it `may_be_hurried`, [`Self::retry_now`] makes it due sooner.
+    pub async fn postpone(&self, lease: &Lease, until: Timestamp, may_be_hurried: bool, reason: &str) -> Result<()> {
+        let postpone = format!(
+            "UPDATE {} SET lease_owner = NULL, due_at = $4, failures = $5, retries = $6, may_be_hurried = $7, retry_reason = $8
+             WHERE id = $1 AND lease_owner = $2 AND lease_token = $3",
+            lease.queue.table()
+        );
+        let mut transaction = self.begin(&[], until).await?;
+        transaction.write(sql!(
+            postpone,
+            lease.id,
+            self.database.process,
+            lease.token,
+            until,
+            i64::from(lease.retries.total()),
+            Json(&lease.retries),
+            may_be_hurried,
+            reason.replace(char::is_control, " "),
+        ));
+        transaction.wakes.queue_at(lease.queue, until);
+        transaction.commit().await
+    }
+
+    /// Makes these rows due, and gives back this process's leases of them.
+    pub async fn release(&self, queue: Queue, ids: &[i64], now: Timestamp) -> Result<()> {
+        let release = format!(
+            "UPDATE {} SET lease_owner = NULL, due_at = CASE WHEN due_at < $3 THEN due_at ELSE $3 END
+             WHERE id IN (SELECT CAST(value AS BIGINT) FROM json_each($2)) AND due_at IS NOT NULL
+             AND COALESCE(lease_owner, $1) = $1",
+            queue.table()
+        );
+        self.write(sql!(release, self.database.process, Json(ids), now), Durability::Lazy).await?;
+        Ok(())
+    }
+
+    /// The rows that this process has leased, for after a commit whose result is unknown.
+    pub async fn leased(&self, queue: Queue) -> Result<Vec<i64>> {
+        let leased = format!("SELECT id FROM {} WHERE due_at IS NOT NULL AND lease_owner = $1", queue.table());
+        let leased = self.read(Query::all(sql!(leased, self.database.process))).await?;
+        Ok(leased.into_iter().map(|(id,)| id).collect())
     }
 
     /// Makes postponed work due, because what it waited for is back.
     pub async fn retry_now(&self, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
+        let mut transaction = self.begin_exclusive(now).await?;
         for queue in Queue::ALL {
-            let hurry = format!(
-                "UPDATE {} SET due_at = $1 WHERE due_at > $1 AND failures > 0 AND may_be_hurried = 1",
-                queue.table()
-            );
-            commit.run(sql!(hurry, now)).await?;
-            commit.wakes.queue(queue);
+            let hurry = "SET due_at = $1 WHERE due_at > $1 AND failures > 0 AND may_be_hurried = 1";
+            transaction.write(sql!(format!("UPDATE {} {hurry}", queue.table()), now));
+            transaction.wakes.queue(queue);
         }
-        commit.finish().await
+        transaction.commit().await?;
+        Ok(())
     }
 }
 
-impl Commit<'_> {
-    /// Fails unless `lease` still holds. Commits run alone, so it then holds until this one ends.
-    pub fn fence(&mut self, lease: Lease) -> impl Future<Output = Result<()>> {
-        let table = lease.queue.table();
-        let holds = format!("SELECT id FROM {table} WHERE id = $1 AND lease_owner = $2 AND lease_generation = $3");
-        let holds = sql!(holds, lease.id, self.ledger.database.process, lease.generation);
-        async { self.optional::<(i64,)>(holds).await?.map(drop).ok_or(Error::Fenced) }
-    }
-
-    /// Ends `lease`, failing unless it still holds. With no `due_at` the row leaves its queue.
-    pub async fn release(&mut self, lease: Lease, due_at: Option<Timestamp>, failures: u32) -> Result<()> {
-        let release = format!(
-            "UPDATE {} SET lease_owner = NULL, due_at = $4, failures = $5
-             WHERE id = $1 AND lease_owner = $2 AND lease_generation = $3",
-            lease.queue.table()
-        );
-        let (owner, failures) = (self.ledger.database.process, i64::from(failures));
-        let changed = self.run(sql!(release, lease.id, owner, lease.generation, due_at, failures)).await?;
-        if let Some(due_at) = due_at {
-            self.wakes.queue_at(lease.queue, due_at);
-        }
-        if changed == 1 { Ok(()) } else { Err(Error::Fenced) }
+impl Transaction<'_> {
+    /// Reads `query`, and fails unless `lease` still holds. It then holds until this transaction ends.
+    pub async fn read_under<T: 'static>(&mut self, lease: &Lease, query: Query<T>) -> Result<T> {
+        let holds = "WHERE id = $1 AND lease_owner = $2 AND lease_token = $3 FOR UPDATE";
+        let holds = format!("SELECT id FROM {} {holds}", lease.queue.table());
+        let holds = Query::<Option<(i64,)>>::optional(sql!(holds, lease.id, self.ledger.database.process, lease.token));
+        let (held, read) = self.read((holds, query)).await?;
+        held.map(|_| read).ok_or(Error::LeaseLost)
     }
 }

@@ -1,71 +1,46 @@
-//! The ledger: the only place where the stages meet, and the only place with SQL.
+//! The ledger: the only place where the stages meet, and the only place with SQL. It decides nothing.
 //!
-//! Each public method is one commit. Commits run one at a time on either database, so the logic is
-//! written once. Only a claim runs beside them: it takes unlocked rows, and waits for nothing.
+//! Each table has a small repository. Its reads are [`Query`]s, which a stage combines into one round trip. Its writes
+//! go into a [`Transaction`], which holds the locks of its rooms: within a room, transactions run one at a time.
 
-mod admission;
-mod audit;
-mod cancels;
-mod capacity;
-mod ciphertexts;
+pub mod audit;
+pub mod cancel_requests;
+pub mod capacity;
 mod columns;
-mod commands;
-mod commit;
-mod controls;
-mod conversations;
-
-mod envelopes;
-mod intake;
-mod interventions;
-mod jobs;
+pub mod controls;
+pub mod conversations;
+mod effects;
+pub mod envelopes;
+pub mod events;
+pub mod files;
+pub mod ghosts;
+pub mod jobs;
 mod leases;
-mod memberships;
-mod notices;
-mod outbox;
-mod placeholders;
+pub mod memberships;
+pub mod outbox;
 mod records;
 mod replicas;
-mod rooms;
-mod routing;
+pub mod rooms;
 mod schema;
 mod signals;
-#[cfg(test)]
-mod tests;
-mod upkeep;
+mod transaction;
+pub mod upkeep;
 
-use std::sync::{Arc, atomic::AtomicI64};
+use std::sync::atomic::AtomicI64;
 
-pub use admission::Origin;
-pub use cancels::CancelRequest;
-use ciphertexts::Ciphertexts;
-pub use controls::ControlEnd;
-
-pub use intake::{CatchUp, Transaction};
-pub use interventions::Intervention;
-pub use leases::{Claimed, Lease, Leased, Queue, Work};
-pub use memberships::{Review, RoomGhost, Standing};
-pub use outbox::{Delivery, Outgoing};
-
-pub use records::{EventRecord, JobFilter, JobRecord, Records, Waiting};
-pub use routing::Concern;
+pub use leases::{Lease, Leased, Queue, Waiting, Work};
+pub use records::{Backlog, EventRecord, JobFilter, JobRecord, Records};
 pub use schema::{SCHEMA, embedded};
-pub use signals::Signals;
-use sotto_common::{
-    namespace::Namespace,
-    sql::{self, Database, Location},
-};
-use tokio::sync::watch;
-
-use crate::model::{
-    agent::Agents,
-    limits::{Conduct, Limits},
-};
+pub use signals::{Nudged, Signals};
+pub use sotto_common::sql::Query;
+use sotto_common::sql::{self, Database, IntoQuery, Location};
+pub use transaction::{Durable, Transaction};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// The row has moved on under another lease or into another state. Nothing was written.
+    /// Nothing was written.
     #[error("the work is no longer this worker's")]
-    Fenced,
+    LeaseLost,
     /// The commit may or may not have happened.
     #[error("the ledger failed: {0}")]
     Storage(sql::Error),
@@ -79,23 +54,11 @@ impl From<sql::Error> for Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// What the ledger's decisions depend on, besides its rows.
-pub struct Rules {
-    pub limits: Limits,
-    pub conduct: Conduct,
-    pub namespace: Namespace,
-    pub agents: watch::Receiver<Arc<Agents>>,
-    pub has_sidecar: bool,
-}
-
 pub struct Ledger {
     database: Database,
-    rules: Rules,
-
     /// Counted for the process, not the row, because SQLite gives a deleted row's number to the next.
-    generations: AtomicI64,
-
-    ciphertexts: Ciphertexts,
+    lease_tokens: AtomicI64,
+    slots: capacity::SlotCount,
     pub signals: Signals,
 }
 
@@ -107,15 +70,28 @@ impl Ledger {
     }
 
     /// Opens and migrates the ledger, and takes back the work of owners that are gone.
-    pub async fn open(location: &Location, rules: Rules) -> anyhow::Result<Self> {
-        let database = Database::open(location, &SCHEMA).await?;
-        let (ciphertexts, signals) = Default::default();
-        let ledger = Self { database, rules, generations: AtomicI64::new(1), ciphertexts, signals };
+    pub async fn open(location: &Location) -> anyhow::Result<Self> {
+        let ledger = Self {
+            database: Database::open(location, &SCHEMA).await?,
+            lease_tokens: AtomicI64::new(1),
+            slots: Default::default(),
+            signals: Default::default(),
+        };
         ledger.free_orphaned_leases().await?;
         Ok(ledger)
     }
 
+    /// Reads what has been committed, with no lock.
+    pub async fn read<Q: IntoQuery>(&self, query: Q) -> Result<Q::Output> {
+        Ok(self.database.fetch(query).await?)
+    }
+
     pub async fn close(&self) {
         self.database.close().await;
+    }
+
+    #[cfg(test)]
+    pub fn database(&self) -> &Database {
+        &self.database
     }
 }

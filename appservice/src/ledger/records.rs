@@ -6,11 +6,11 @@ use sotto_common::sql::Database;
 use super::{Ledger, Result};
 use crate::model::{EventId, RoomId, Timestamp, UserId, envelope::EnvelopeEnd, job::JobEnd};
 
-/// `j` is the job. Its setback is its own, or else that of its next message.
+/// `j` is the job. The reason for its retry is its own, or else that of its next message.
 const JOBS: &str = "SELECT id, state, matrix_event_id, room_id, sender_mxid, ghost_mxid, received_at, ended_at, terminal_reason,
     a2a_task_id, reply_event_id, (SELECT COUNT(*) FROM bridge_dismissals WHERE job_id = j.id) AS dismissals,
-    CASE WHEN ended_at IS NOT NULL THEN NULL WHEN failures > 0 AND due_at IS NOT NULL THEN setback ELSE
-        (SELECT setback FROM bridge_outbox WHERE job_id = j.id AND due_at IS NOT NULL ORDER BY id LIMIT 1) END AS setback,
+    CASE WHEN ended_at IS NOT NULL THEN NULL WHEN failures > 0 AND due_at IS NOT NULL THEN retry_reason ELSE
+        (SELECT retry_reason FROM bridge_outbox WHERE job_id = j.id AND due_at IS NOT NULL ORDER BY id LIMIT 1) END AS setback,
     (SELECT MIN(id) FROM bridge_delegations WHERE ended_at IS NULL AND conversation = j.conversation AND id < j.id
         AND j.ended_at IS NULL) AS behind_job
     FROM bridge_delegations j";
@@ -21,7 +21,7 @@ const NEEDS_A_LOOK: &str =
 pub struct Records<'a>(pub &'a Database);
 
 #[derive(Serialize, Deserialize)]
-pub struct Waiting {
+pub struct Backlog {
     pub state: String,
     pub count: i64,
     pub oldest_at: Timestamp,
@@ -56,7 +56,8 @@ pub struct JobRecord {
     pub a2a_task_id: Option<String>,
     pub reply_event_id: Option<EventId>,
     pub dismissals: i64,
-    pub setback: Option<String>,
+    #[serde(rename = "setback")]
+    pub retry_reason: Option<String>,
     pub behind_job: Option<i64>,
 }
 
@@ -88,7 +89,7 @@ impl Ledger {
 
 impl Records<'_> {
     /// Envelopes, jobs, and messages that belong to no job.
-    pub async fn backlog(self) -> Result<Vec<Waiting>> {
+    pub async fn backlog(self) -> Result<Vec<Backlog>> {
         let backlog = "SELECT state, COUNT(*) AS count, MIN(since) AS oldest_at FROM (
             SELECT state, received_at AS since FROM bridge_encrypted_intake WHERE terminal_reason IS NULL
             UNION ALL SELECT state, received_at FROM bridge_delegations WHERE ended_at IS NULL
@@ -116,8 +117,8 @@ impl Records<'_> {
 
     /// The rooms that have lost an envelope since then, the latest first.
     pub async fn episodes(self, since: Timestamp) -> Result<Vec<EpisodeRecord>> {
-        let episodes = "SELECT room_id, episode_began_at AS began_at, episode_last_at AS last_at FROM bridge_rooms
-            WHERE episode_last_at > $1 ORDER BY episode_last_at DESC";
+        let episodes = "SELECT room_id, MIN(began_at) AS began_at, MAX(last_at) AS last_at FROM bridge_episodes
+            WHERE last_at > $1 GROUP BY room_id ORDER BY 3 DESC";
         Ok(self.0.read(sql!(episodes, since)).await?)
     }
 

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use sotto_common::sql::{ALIVE, Presence, Sql};
+use sotto_common::sql::{ALIVE, Liveness, Sql};
 use tokio::time::{Instant, sleep_until};
 
-use super::{Ledger, Queue, Result, signals::Wakes};
+use super::{Ledger, Query, Queue, Result, envelopes, signals::Wakes};
 use crate::model::Timestamp;
 
 /// Catches a replica that came and went between two roll calls. It is also how long the others get to come
@@ -15,8 +15,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(3);
 impl Ledger {
     /// Whether this is the one replica that does what only one should.
     pub fn leads(&self) -> bool {
-        let is_first = |presence: &Presence| presence.roll().borrow().alive.first() == Some(&self.database.process);
-        self.database.presence().is_none_or(is_first)
+        let is_first = |liveness: &Liveness| liveness.roll().borrow().alive.first() == Some(&self.database.process);
+        self.database.liveness().is_none_or(is_first)
     }
 
     pub fn is_alone(&self) -> bool {
@@ -25,12 +25,12 @@ impl Ledger {
 
     /// Passes on the others' wakes, and takes over from the dead. Never returns.
     pub async fn attend(&self) {
-        let Some(presence) = self.database.presence() else { return std::future::pending().await };
-        let (mut roll, mut announcements) = (presence.roll(), presence.announcements());
+        let Some(liveness) = self.database.liveness() else { return std::future::pending().await };
+        let (mut roll, mut announcements) = (liveness.roll(), liveness.announcements());
         let (mut before, mut sweep_at) = (roll.borrow_and_update().clone(), Instant::now() + SWEEP_INTERVAL);
         let mut may_have_missed_wakes = true;
         loop {
-            if may_have_missed_wakes && let Ok(rooms) = self.rooms_with_envelopes().await {
+            if may_have_missed_wakes && let Ok(rooms) = self.read(envelopes::rooms_with_live()).await {
                 // The dead have also left envelopes and audit records behind.
                 self.signals.raise(Wakes::everything(rooms));
                 may_have_missed_wakes = false;
@@ -63,23 +63,27 @@ impl Ledger {
     /// Frees the work of every owner that is not alive. On SQLite that is every other owner.
     pub(super) async fn free_orphaned_leases(&self) -> Result<()> {
         let alive = if self.database.is_shared() { ALIVE } else { "SELECT 0" };
-        let mut commit = self.begin(Timestamp(0)).await?;
-        for queue in Queue::ALL {
-            let free = format!(
-                "UPDATE {} SET lease_owner = NULL WHERE due_at IS NOT NULL AND lease_owner IS NOT NULL
-                    AND lease_owner <> $1 AND lease_owner NOT IN ({alive})",
-                queue.table()
-            );
-            if commit.run(sql!(free, self.database.process)).await? > 0 {
-                commit.wakes.queue(queue);
-            }
+        let is_orphan = format!(
+            "due_at IS NOT NULL AND lease_owner IS NOT NULL AND lease_owner <> $1 AND lease_owner NOT IN ({alive})"
+        );
+        let orphans = Queue::ALL.map(|queue| format!("SELECT 1 FROM {} WHERE {is_orphan}", queue.table()));
+        let any = sql!(orphans.join(" UNION ALL ") + " LIMIT 1", self.database.process);
+        if self.read(Query::<Option<(i64,)>>::optional(any)).await?.is_none() {
+            return Ok(());
         }
-        commit.finish().await
+        let mut transaction = self.begin_exclusive(Timestamp(0)).await?;
+        for queue in Queue::ALL {
+            let free = format!("UPDATE {} SET lease_owner = NULL WHERE {is_orphan}", queue.table());
+            transaction.write(sql!(free, self.database.process));
+            transaction.wakes.queue(queue);
+        }
+        transaction.commit().await?;
+        Ok(())
     }
 
     /// What a commit tells the other replicas, if it has woken anything.
     pub(super) fn announcement(&self, wakes: &Wakes) -> Option<Sql> {
-        self.database.presence().filter(|_| wakes.concerns_others())?;
-        serde_json::to_string(&(self.database.process, wakes)).ok().map(Presence::announce)
+        self.database.liveness().filter(|_| wakes.concerns_others())?;
+        serde_json::to_string(&(self.database.process, wakes)).ok().map(Liveness::announce)
     }
 }

@@ -1,55 +1,101 @@
-//! What is known of each room, and of each ghost.
+//! What is known of each room.
 
-use super::{Ledger, Result, commit::Commit};
-use crate::model::{RoomId, Timestamp, UserId, event::Event};
+use std::collections::HashMap;
 
-impl Ledger {
-    pub async fn cursor(&self, room: &RoomId) -> Result<Option<String>> {
-        let cursors = self.read(sql!("SELECT catch_up_cursor FROM bridge_rooms WHERE room_id = $1", room)).await?;
-        Ok(cursors.into_iter().find_map(|(cursor,)| cursor))
-    }
+use sotto_common::sql::{self, IntoQuery};
 
-    /// Gives the room a cursor, if it has none.
-    pub async fn start_cursor(&self, room: &RoomId, cursor: &str) -> Result<()> {
-        let start = "UPDATE bridge_rooms SET catch_up_cursor = $2 WHERE room_id = $1 AND catch_up_cursor IS NULL";
-        self.write(sql!(start, room, cursor)).await.map(drop)
-    }
+use super::{Query, Transaction, columns::Json};
+use crate::model::{
+    EventId, RoomId,
+    envelope::Episode,
+    room::{RoomFacts, RoomGhost},
+};
 
-    pub async fn remember_encrypted(&self, room: &RoomId, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        commit.remember_encrypted(room).await?;
-        commit.finish().await
-    }
-
-    pub async fn record_device(&self, ghost: &UserId, device: Option<&str>) -> Result<()> {
-        let record = "INSERT INTO bridge_ghosts (ghost_mxid, device_id) VALUES ($1, $2) ON CONFLICT (ghost_mxid) DO UPDATE SET device_id = $2";
-        self.write(sql!(record, ghost, device)).await.map(drop)
-    }
-
-    pub async fn has_profile(&self, ghost: &UserId, profile: &str) -> Result<bool> {
-        let same = sql!("SELECT profile FROM bridge_ghosts WHERE ghost_mxid = $1 AND profile = $2", ghost, profile);
-        Ok(!self.read::<(String,)>(same).await?.is_empty())
-    }
-
-    pub async fn record_profile(&self, ghost: &UserId, profile: &str) -> Result<()> {
-        self.write(sql!("UPDATE bridge_ghosts SET profile = $2 WHERE ghost_mxid = $1", ghost, profile)).await.map(drop)
-    }
+/// A room that the ledger has never heard of has facts too.
+pub fn facts_of(rooms: &[&RoomId]) -> Query<HashMap<RoomId, RoomFacts>> {
+    let facts = "SELECT value AS id, encrypted_since, COALESCE(settings_version, '') AS settings_version,
+            COALESCE(members_version, '') AS members_version, refused_at, welcomed_at,
+            (SELECT floor_at FROM bridge_ledger) AS restored_at,
+            (SELECT COUNT(*) FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = value)
+            + (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND room_id = value) AS used_slots
+        FROM json_each($1) LEFT JOIN bridge_rooms r ON r.room_id = value";
+    let ghosts = "SELECT * FROM bridge_memberships WHERE room_id IN (SELECT value FROM json_each($1))
+        AND state <> 'declining' ORDER BY state DESC, id";
+    let facts = Query::<Vec<RoomFacts>>::all(sql!(facts, Json(rooms)));
+    let ghosts = Query::<Vec<RoomGhost>>::readable(sql!(ghosts, Json(rooms)));
+    (facts, ghosts).into_query().map(|(facts, ghosts)| {
+        let mut rooms = HashMap::from_iter(facts.into_iter().map(|room| (room.id.clone(), room)));
+        for ghost in ghosts {
+            rooms.entry(ghost.room_id.clone()).and_modify(|room: &mut RoomFacts| room.ghosts.push(ghost));
+        }
+        rooms
+    })
 }
 
-impl Commit<'_> {
-    pub async fn know_room(&mut self, room: &RoomId) -> Result<()> {
-        self.run(sql!("INSERT INTO bridge_rooms (room_id) VALUES ($1) ON CONFLICT DO NOTHING", room)).await.map(drop)
-    }
+pub fn facts(room: &RoomId) -> Query<RoomFacts> {
+    facts_of(&[room]).try_map(|rooms| rooms.into_values().next().ok_or(sql::Error::Damaged))
+}
 
-    pub async fn change_settings(&mut self, event: &Event) -> Result<()> {
-        let change = "INSERT INTO bridge_rooms (room_id, settings_version) VALUES ($1, $2)
-            ON CONFLICT (room_id) DO UPDATE SET settings_version = $2";
-        self.run(sql!(change, &event.room, &event.id)).await.map(drop)
-    }
+pub fn cursor(room: &RoomId) -> Query<Option<String>> {
+    Query::optional(sql!("SELECT catch_up_cursor FROM bridge_rooms WHERE room_id = $1", room))
+        .map(|row| row.and_then(|(cursor,)| cursor))
+}
 
-    pub async fn remember_encrypted(&mut self, room: &RoomId) -> Result<()> {
-        let remember = "UPDATE bridge_rooms SET encrypted_since = $2 WHERE room_id = $1 AND encrypted_since IS NULL";
-        self.run(sql!(remember, room, self.now)).await?;
-        if self.rules.has_sidecar { Ok(()) } else { self.refuse_room(room).await }
-    }
+/// Those from before causes were recorded are left out.
+pub fn episodes(room: &RoomId) -> Query<Vec<Episode>> {
+    Query::readable(sql!("SELECT * FROM bridge_episodes WHERE room_id = $1", room))
+}
+
+pub(super) fn insert(transaction: &mut Transaction, room: &RoomId) {
+    transaction.write(sql!("INSERT INTO bridge_rooms (room_id) VALUES ($1) ON CONFLICT DO NOTHING", room));
+}
+
+pub fn set_cursor(transaction: &mut Transaction, room: &RoomId, cursor: &str) {
+    transaction.write(sql!("UPDATE bridge_rooms SET catch_up_cursor = $2 WHERE room_id = $1", room, cursor));
+}
+
+/// Gives the room a cursor, if it has none.
+pub fn start_cursor(transaction: &mut Transaction, room: &RoomId, cursor: &str) {
+    let start = "UPDATE bridge_rooms SET catch_up_cursor = $2 WHERE room_id = $1 AND catch_up_cursor IS NULL";
+    transaction.write(sql!(start, room, cursor));
+}
+
+/// After a later join the room is welcomed again, and what was said meanwhile is not caught up on.
+pub fn reset(transaction: &mut Transaction, room: &RoomId) {
+    transaction
+        .write(sql!("UPDATE bridge_rooms SET catch_up_cursor = NULL, welcomed_at = NULL WHERE room_id = $1", room));
+}
+
+pub fn set_settings_version(transaction: &mut Transaction, room: &RoomId, event: &EventId) {
+    let set = "INSERT INTO bridge_rooms (room_id, settings_version) VALUES ($1, $2)
+        ON CONFLICT (room_id) DO UPDATE SET settings_version = $2";
+    transaction.write(sql!(set, room, event));
+}
+
+pub fn set_members_version(transaction: &mut Transaction, room: &RoomId, event: &EventId) {
+    transaction.write(sql!("UPDATE bridge_rooms SET members_version = $2 WHERE room_id = $1", room, event));
+}
+
+pub fn set_encrypted(transaction: &mut Transaction, room: &RoomId) {
+    let set = "UPDATE bridge_rooms SET encrypted_since = $2 WHERE room_id = $1 AND encrypted_since IS NULL";
+    transaction.write(sql!(set, room, transaction.now));
+}
+
+pub(super) fn set_welcomed(transaction: &mut Transaction, room: &RoomId, is_welcomed: bool) {
+    let welcomed_at = is_welcomed.then_some(transaction.now);
+    transaction.write(sql!("UPDATE bridge_rooms SET welcomed_at = $2 WHERE room_id = $1", room, welcomed_at));
+}
+
+pub(super) fn set_refused(transaction: &mut Transaction, room: &RoomId) {
+    transaction.write(sql!("UPDATE bridge_rooms SET refused_at = $2 WHERE room_id = $1", room, transaction.now));
+}
+
+pub(super) fn save_episode(
+    transaction: &mut Transaction,
+    room: &RoomId,
+    Episode { cause, began_at, last_at }: Episode,
+) {
+    let save = "INSERT INTO bridge_episodes VALUES ($1, $2, $3, $4)
+        ON CONFLICT (room_id, cause) DO UPDATE SET began_at = $3, last_at = $4";
+    transaction.write(sql!(save, room, cause, began_at, last_at));
 }

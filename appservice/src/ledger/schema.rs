@@ -24,6 +24,8 @@ pub static SCHEMA: Schema = Schema {
         "bridge_cancel_requests",
         "bridge_conversations",
         "bridge_outbox",
+        "bridge_file_chunks",
+        "bridge_episodes",
         "bridge_rate_limits",
         "bridge_budgets",
         "bridge_dismissals",

@@ -6,10 +6,44 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Notify, watch};
+use tokio::sync::Notify;
 
 use super::Queue;
 use crate::model::{RoomId, Timestamp};
+
+/// An announcement to the other replicas must stay under 8,000 bytes.
+const MAX_NAMED_JOBS: usize = 256;
+
+/// The jobs that have a new control.
+#[derive(Serialize, Deserialize)]
+pub enum Nudged {
+    These(HashSet<i64>),
+    /// Any may have.
+    All,
+}
+
+impl Default for Nudged {
+    fn default() -> Self {
+        Self::These(HashSet::new())
+    }
+}
+
+impl Nudged {
+    pub fn includes(&self, id: i64) -> bool {
+        !matches!(self, Self::These(ids) if !ids.contains(&id))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::These(ids) if ids.is_empty())
+    }
+
+    fn add(&mut self, more: Self) {
+        match (&mut *self, more) {
+            (Self::These(ids), Self::These(more)) if ids.len() + more.len() <= MAX_NAMED_JOBS => ids.extend(more),
+            _ => *self = Self::All,
+        }
+    }
+}
 
 /// What one commit will wake.
 #[derive(Default, Serialize, Deserialize)]
@@ -22,7 +56,7 @@ pub struct Wakes {
     pub rooms: HashSet<RoomId>,
     pub audit: bool,
     pub scrub: bool,
-    pub controls: bool,
+    nudged: Nudged,
 }
 
 impl Wakes {
@@ -32,12 +66,17 @@ impl Wakes {
             rooms: HashSet::from_iter(rooms),
             audit: true,
             scrub: true,
-            controls: true,
+            nudged: Nudged::All,
         }
     }
 
     pub fn concerns_others(&self) -> bool {
-        !self.queues.is_empty() || self.audit || self.controls
+        !self.queues.is_empty() || self.audit
+    }
+
+    pub fn nudge(&mut self, job: i64) {
+        self.nudged.add(Nudged::These([job].into()));
+        self.queue(Queue::Jobs);
     }
 
     pub fn queue(&mut self, queue: Queue) {
@@ -62,16 +101,17 @@ pub struct Signals {
     pub audit: Notify,
     /// Content was cleared.
     pub scrub: Notify,
-    /// Some job has a new control. Every worker that waits on an agent listens.
-    pub controls: watch::Sender<()>,
+    nudged: Mutex<Nudged>,
 }
 
 impl Signals {
-    /// Waits for new work in `queue`, and returns when it is due.
-    pub async fn queue(&self, queue: Queue) -> Option<Timestamp> {
+    /// Waits for new work in `queue`, and returns when it is due and which rows have been nudged.
+    pub async fn queue(&self, queue: Queue) -> (Option<Timestamp>, Nudged) {
         let (signal, due_at) = &self.queues[queue as usize];
         signal.notified().await;
-        due_at.lock().unwrap_or_else(PoisonError::into_inner).take()
+        let mut nudged = self.nudged.lock().unwrap_or_else(PoisonError::into_inner);
+        let nudged = if queue == Queue::Jobs { std::mem::take(&mut *nudged) } else { Nudged::default() };
+        (due_at.lock().unwrap_or_else(PoisonError::into_inner).take(), nudged)
     }
 
     /// Waits for the rooms in which an envelope has become due.
@@ -81,9 +121,7 @@ impl Signals {
     }
 
     pub(super) fn raise(&self, wakes: Wakes) {
-        if wakes.controls {
-            self.controls.send_replace(());
-        }
+        self.nudged.lock().unwrap_or_else(PoisonError::into_inner).add(wakes.nudged);
         let others =
             [(!wakes.rooms.is_empty(), &self.any_room), (wakes.audit, &self.audit), (wakes.scrub, &self.scrub)];
         self.rooms.lock().unwrap_or_else(PoisonError::into_inner).extend(wakes.rooms);

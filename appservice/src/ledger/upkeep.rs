@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Ledger, Queue, Result, signals::Wakes};
+use sotto_common::sql::Durability;
+
+use super::{Durable, Ledger, Query, Queue, Result, Transaction, envelopes, signals::Wakes};
 use crate::model::Timestamp;
 
 /// Between replicas.
@@ -11,7 +13,7 @@ const CLOCK_SKEW: Duration = Duration::from_secs(5);
 const CONVERSATIONS_LAST: Duration = Duration::from_hours(30 * 24);
 
 /// Each deletes a bounded batch of rows from before `$1`, so that intake never waits long behind one.
-const PAST_RETENTION: [&str; 4] = [
+const PAST_RETENTION: [&str; 5] = [
     "DELETE FROM bridge_events WHERE id IN (SELECT id FROM bridge_events e WHERE retained_from < $1
          AND NOT EXISTS (SELECT 1 FROM bridge_encrypted_intake WHERE matrix_event_id = e.matrix_event_id AND terminal_reason IS NULL)
          AND NOT EXISTS (SELECT 1 FROM bridge_delegations WHERE matrix_event_id = e.matrix_event_id AND ended_at IS NULL)
@@ -21,50 +23,56 @@ const PAST_RETENTION: [&str; 4] = [
     "DELETE FROM bridge_outbox WHERE id IN
          (SELECT id FROM bridge_outbox WHERE job_id IS NULL AND due_at IS NULL AND created_at < $1 LIMIT 500)",
     "DELETE FROM bridge_rate_limits WHERE bucket IN (SELECT bucket FROM bridge_rate_limits WHERE full_at < $1 * 1000 LIMIT 500)",
+    // An episode lasts up to a day, however short the retention is.
+    "DELETE FROM bridge_episodes WHERE last_at < $1 - 86400000",
 ];
 
-impl Ledger {
-    /// Deletes what has ended and is past retention.
-    pub async fn purge(&self, now: Timestamp) -> Result<()> {
-        for delete in PAST_RETENTION {
-            while self.write(sql!(delete, now - self.rules.limits.retention)).await? > 0 {}
-        }
-        self.write(sql!("DELETE FROM bridge_budgets WHERE day < $1", now.day())).await?;
-        self.write(sql!("DELETE FROM bridge_conversations WHERE used_at < $1", now - CONVERSATIONS_LAST))
-            .await
-            .map(drop)
+/// Deletes what had ended before `retained_from`.
+pub async fn purge(ledger: &Ledger, retained_from: Timestamp, now: Timestamp) -> Result<()> {
+    for delete in PAST_RETENTION {
+        while ledger.write(sql!(format!("{delete} RETURNING 1"), retained_from), Durability::Lazy).await? > 0 {}
     }
+    ledger.write(sql!("DELETE FROM bridge_budgets WHERE day < $1", now.day()), Durability::Lazy).await?;
+    let lapsed = sql!("DELETE FROM bridge_conversations WHERE used_at < $1", now - CONVERSATIONS_LAST);
+    ledger.write(lapsed, Durability::Lazy).await?;
+    Ok(())
+}
 
-    /// After the clock was set back, work that was due in a moment would wait until it had caught up again.
-    pub async fn follow_the_clock_back(&self, now: Timestamp) -> Result<()> {
-        let mut commit = self.begin(now).await?;
-        for queue in Queue::ALL {
-            commit.run(sql!(format!("UPDATE {} SET due_at = $1 WHERE due_at > $1", queue.table()), now)).await?;
-        }
-        let envelopes = "UPDATE bridge_encrypted_intake SET next_attempt_at = $1, received_at = $1, deadline = $2
-            WHERE terminal_reason IS NULL AND next_attempt_at > $1";
-        commit.run(sql!(envelopes, now, now + self.rules.limits.key_wait)).await?;
-        let jobs = "UPDATE bridge_delegations SET received_at = $1, turn_began_at = $1 WHERE ended_at IS NULL AND received_at > $1";
-        commit.run(sql!(jobs, now)).await?;
-        commit.run(sql!("DELETE FROM bridge_rate_limits")).await?;
-        commit.finish().await?;
-        self.signals.raise(Wakes::everything(self.rooms_with_envelopes().await?));
-        Ok(())
+/// After the clock was set back, work that was due in a moment would wait until it had caught up again.
+pub async fn follow_the_clock_back(ledger: &Ledger, key_wait: Duration, now: Timestamp) -> Result<()> {
+    let mut transaction = ledger.begin_exclusive(now).await?;
+    for queue in Queue::ALL {
+        transaction.write(sql!(format!("UPDATE {} SET due_at = $1 WHERE due_at > $1", queue.table()), now));
     }
+    let envelopes = "UPDATE bridge_encrypted_intake SET next_attempt_at = $1, received_at = $1, deadline = $2
+        WHERE terminal_reason IS NULL AND next_attempt_at > $1";
+    transaction.write(sql!(envelopes, now, now + key_wait));
+    let jobs = "UPDATE bridge_delegations SET received_at = $1, turn_began_at = $1 WHERE ended_at IS NULL AND received_at > $1";
+    transaction.write(sql!(jobs, now));
+    transaction.write(sql!("DELETE FROM bridge_rate_limits"));
+    transaction.wakes = Wakes::everything(transaction.read(envelopes::rooms_with_live()).await?);
+    transaction.commit().await?;
+    Ok(())
+}
 
-    /// Whether the ledger has been written at a time that is still well ahead.
-    pub async fn is_ahead_of(&self, now: Timestamp) -> Result<bool> {
-        let ahead = sql!("SELECT 1 FROM bridge_transactions WHERE received_at > $1 LIMIT 1", now + CLOCK_SKEW);
-        Ok(!self.read::<(i64,)>(ahead).await?.is_empty())
-    }
+/// Whether the ledger has been written at a time that is still well ahead.
+pub fn is_ahead_of(now: Timestamp) -> Query<bool> {
+    let ahead = sql!("SELECT 1 FROM bridge_transactions WHERE received_at > $1 LIMIT 1", now + CLOCK_SKEW);
+    Query::<Option<(i64,)>>::optional(ahead).map(|found| found.is_some())
+}
 
-    /// Removes cleared content from SQLite's files. Returns false if it has to be tried again.
-    pub async fn scrub(&self) -> Result<bool> {
-        Ok(self.database.scrub().await?)
-    }
+pub fn set_restored(transaction: &mut Transaction) {
+    transaction.write(sql!("UPDATE bridge_ledger SET floor_at = $1", transaction.now));
+}
 
-    /// Proves that a commit can be made.
-    pub async fn probe(&self, now: Timestamp) -> Result<()> {
-        self.write(sql!("UPDATE bridge_ledger SET probed_at = $1", now)).await.map(drop)
-    }
+/// Removes cleared content from SQLite's files. Returns false if it has to be tried again.
+pub async fn scrub(ledger: &Ledger) -> Result<bool> {
+    Ok(ledger.database.scrub().await?)
+}
+
+/// Proves that a commit can be made, which also puts every earlier one on the disk.
+pub async fn probe(ledger: &Ledger) -> Result<Durable> {
+    // SQLite would skip a write that changes nothing, and with it the wait for the disk.
+    ledger.write(sql!("UPDATE bridge_ledger SET probed_at = probed_at + 1"), Durability::Durable).await?;
+    Ok(Durable(()))
 }

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use html5gum::{Token, Tokenizer};
-use percent_encoding::percent_decode_str;
+use ruma::{MatrixToUri, MatrixUri, matrix_uri::MatrixId};
 
 use super::{UserId, render::code_ranges};
 
@@ -67,12 +67,11 @@ pub fn in_html(html: &str) -> BTreeSet<UserId> {
 }
 
 fn pill(href: &str) -> Option<UserId> {
-    let href = href.split('?').next()?;
-    let user = match href.strip_prefix("matrix:u/") {
-        Some(user) => format!("@{user}"),
-        None => href.strip_prefix("https://matrix.to/#/")?.into(),
-    };
-    percent_decode_str(&user).decode_utf8().ok()?.parse().ok()
+    let target = MatrixToUri::parse(href).map(|link| link.id().clone());
+    match target.or_else(|_| MatrixUri::parse(href).map(|link| link.id().clone())).ok()? {
+        MatrixId::User(user) => user.as_str().parse().ok(),
+        _ => None,
+    }
 }
 
 fn typed_ids(text: &str) -> impl Iterator<Item = UserId> {

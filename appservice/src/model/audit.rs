@@ -2,9 +2,12 @@
 
 use serde::Serialize;
 
-use super::{EventId, RoomId, UserId};
+use super::{
+    EventId, RoomId, UserId,
+    job::{AuditOutcome, JobEnd, StateName},
+};
 
-#[derive(Serialize)]
+#[derive(Debug, Serialize)]
 #[serde(tag = "audit_schema")]
 pub enum Record {
     /// An event came back as another event.
@@ -32,9 +35,9 @@ pub enum Record {
         a2a_context_id: Option<String>,
         a2a_task_id: Option<String>,
         reply_event_id: Option<EventId>,
-        outcome: &'static str,
-        terminal_stage: String,
-        terminal_reason: &'static str,
+        outcome: AuditOutcome,
+        terminal_stage: StateName,
+        terminal_reason: JobEnd,
         duration_ms: u128,
     },
 }

@@ -1,6 +1,11 @@
 //! Everything that Sotto says in its own words. An agent's address never enters a room.
 
-use super::{agent::Agent, envelope::EnvelopeEnd, job::JobEnd, placeholder::StatusLine};
+use super::{
+    agent::Agent,
+    envelope::EnvelopeEnd,
+    job::{AuditOutcome, JobEnd},
+    placeholder::StatusLine,
+};
 
 pub const NO_ENCRYPTION: &str = "This room is encrypted, and this agent is not set up for encrypted rooms, so it \
     cannot read or answer anything here. Ask its operator to turn on Sotto's crypto sidecar.";
@@ -8,6 +13,11 @@ pub const NO_ENCRYPTION: &str = "This room is encrypted, and this agent is not s
 pub const WAITING_FOR_REPLY: &str = "Waiting for your reply to the question below.";
 pub const UNWORDED_QUESTION: &str = "The agent needs more from you, but did not say what. Reply to go on.";
 pub const FINISHED: &str = "Your request has finished; see above.";
+pub const QUESTION_IS_OLD: &str = "That question has been answered already, so this reply was not passed on. Reply \
+    to the agent's latest question.";
+pub const LEFT_IN_OLD_ROOM: &str = "The room in which you asked was upgraded before the agent had finished. What it \
+    said cannot be shown here, because this room may have other readers or other rules. Check whether your request \
+    took effect before you ask again.";
 pub const OUTAGE: &str = "The service behind this agent has stopped responding. Your request goes on when it is back.";
 
 pub const CANCEL_REFUSED: &str = "The agent would not cancel this task, so it is still running.";
@@ -126,6 +136,8 @@ pub fn job_ended(end: JobEnd) -> &'static str {
         AgentRemoved => "This agent is no longer in service, so nothing was run.",
         TargetChanged => "This agent was reconfigured while your request waited, so nothing was run; please ask again.",
         GhostNotInRoom => "That agent is not in this room, so nothing was run. Invite it, and ask again.",
+        GhostMuted => "The agent may not speak in this room, so nothing was run.",
+        AskerRemoved => "The person who asked has been removed from this room, so nothing was run.",
         ClearInEncryptedRoom => "This room is encrypted but your message was not, so nothing was run.",
         Stale | TooOld | UnknownOriginal => "That message is too old to act on now; please ask again.",
         BeforeRestore => "This service was restored from a backup. If that message got no answer, please ask again.",
@@ -152,6 +164,57 @@ pub fn job_ended(end: JobEnd) -> &'static str {
         TaskLost => "The agent started this task, but it can no longer be followed. It may have been partly done.",
         TaskTimeout => "The agent did not finish in time. It may have done part of the work.",
         ReplyUndeliverable => "The agent's answer could not be posted.",
+        InternalError => "This service failed while it handled the request. The agent may have done part of the work.",
+    }
+}
+
+/// The same, once the agent has done some work, which [`job_ended`] would deny.
+pub fn task_ended(end: JobEnd) -> &'static str {
+    use JobEnd::*;
+    match end {
+        AgentUnreachable => {
+            "The agent cannot be reached, so your reply was not passed on and the task has ended. It may have been \
+             partly done."
+        }
+        Quarantined => job_ended(end),
+        _ if end == CardUnusable || end.outcome() == AuditOutcome::Denied => {
+            "The agent can no longer be used for this request, so your reply was not passed on and the task has \
+             ended. It may have been partly done."
+        }
+        _ => job_ended(end),
+    }
+}
+
+/// Why an answer to a question was not passed on, when another answer could be.
+pub fn answer_refused(end: JobEnd) -> String {
+    let why = match end {
+        JobEnd::FileTooLarge => "its file is too large for this agent",
+        JobEnd::FileType => "its file is not of an accepted type, or not what it says it is (text must be UTF-8)",
+        JobEnd::FileUnavailable => "its file cannot be fetched",
+        JobEnd::FileDamaged => "its file does not match its checksum",
+        JobEnd::NotDirect => "this chat has more than two members now, so it needs a mention",
+        JobEnd::ClearInEncryptedRoom => "this room is encrypted and the reply was not",
+        _ => "it could not be read",
+    };
+    format!("Your reply was not passed on, because {why}. The question is still open.")
+}
+
+/// The reply to a mention that was decrypted, and then refused for how it was encrypted.
+pub fn mention_refused(end: EnvelopeEnd) -> &'static str {
+    match end {
+        EnvelopeEnd::UntrustedDevice => {
+            "This came from a device that you have not verified, or your identity has changed, so nothing was run. \
+             Verify that device in your client's settings, or have the operator verify you again, and ask again."
+        }
+        EnvelopeEnd::RestoredKey => {
+            "The key of this message was lost and came back from a backup, so nothing was run. Have your client \
+             start a new session (in Element, send /discardsession) and ask again."
+        }
+        EnvelopeEnd::Replay => "This is a copy of an earlier message, so nothing was run; please ask in a new one.",
+        _ => {
+            "This did not come from a current device of its sender, so nothing was run; please ask again from a \
+             signed-in device."
+        }
     }
 }
 

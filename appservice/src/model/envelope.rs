@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sotto_common::backoff::Backoff;
 use strum::{Display, IntoStaticStr};
 
-use super::{EventId, RoomId, Timestamp, UserId, event::Body};
+use super::{EventId, RoomId, Timestamp, UserId, event::Origin, job::Arrival};
 
 /// How long a keyless envelope may hold back its sender's later ones.
 const HOLD: Duration = Duration::from_secs(2);
@@ -32,28 +32,8 @@ pub struct Envelope {
     pub deadline: Timestamp,
     pub attempts: i64,
     pub next_attempt_at: Timestamp,
-}
-
-/// What one attempt at an envelope found.
-#[derive(Debug)]
-pub struct Attempt {
-    pub envelope: Envelope,
-    pub opened: Option<Opened>,
-    pub next: Next,
-}
-
-impl Attempt {
-    pub fn is_small_talk(&self) -> bool {
-        self.next == Next::End(EnvelopeEnd::Opened)
-            && self.opened.as_ref().is_some_and(|opened| opened.request.is_none())
-    }
-}
-
-#[derive(Debug)]
-pub struct Opened {
-    pub message_index: u32,
-    /// What it says, and the ghosts that hold its key and have checked its sender, unless it concerns no agent.
-    pub request: Option<(Body, Vec<UserId>)>,
+    /// Set once some of its targets have been admitted, so that a later attempt is no replay.
+    pub index_recorded_at: Option<Timestamp>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +77,18 @@ impl EnvelopeEnd {
         }
     }
 
+    /// The one end that stands for all that a room is told of in the same words.
+    pub fn cause(self) -> Self {
+        match self {
+            Self::SenderKeylessShare => Self::KeyNeverArrived,
+            Self::GlobalCapacity => Self::RoomCapacity,
+            Self::SenderMismatch => Self::UnknownDevice,
+            Self::EventGone => Self::TooOld,
+            Self::UnsupportedEncryption => Self::Undecryptable,
+            end => end,
+        }
+    }
+
     /// Whether a mention may have gone unanswered.
     pub fn is_loss(self) -> bool {
         self.state() != "derived"
@@ -104,6 +96,17 @@ impl EnvelopeEnd {
 }
 
 impl Envelope {
+    pub fn origin(&self) -> Origin {
+        Origin {
+            event: self.matrix_event_id.clone(),
+            room: self.room_id.clone(),
+            sender: self.sender_mxid.clone(),
+            sent_at: self.origin_server_ts,
+            received_at: self.received_at,
+            arrived_as: Arrival::Encrypted,
+        }
+    }
+
     /// The attempt count and the next attempt's time, after one that did not end it.
     pub fn after_attempt(&self, now: Timestamp) -> (i64, Timestamp) {
         let backstop = now + BACKSTOP.delay(self.attempts as u32);
@@ -144,9 +147,10 @@ pub fn due(waiting: Vec<Envelope>, most: usize, now: Timestamp) -> (Vec<Envelope
     (batch, later.into_iter().min())
 }
 
-/// A run of lost envelopes in one room, which gets one notice.
-#[derive(Clone, Copy, Debug)]
+/// A run of envelopes that one room has lost for one cause, which gets one notice.
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub struct Episode {
+    pub cause: EnvelopeEnd,
     pub began_at: Timestamp,
     pub last_at: Timestamp,
 }

@@ -7,6 +7,7 @@ use serde_json::{Value, value::RawValue};
 
 use super::{
     EventId, Private, RoomId, Timestamp, UserId, digest,
+    job::{Arrival, Mention},
     message::{Message, Relation},
 };
 
@@ -41,6 +42,7 @@ pub enum Body {
     },
     EncryptionSettings,
     HistorySettings,
+    PowerLevels,
     /// A message or a reaction that can invoke nothing: a notice, say, or one that was redacted.
     Inert,
     /// Of no interest, and not recorded.
@@ -56,9 +58,13 @@ pub struct Ciphertext {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Membership {
-    Invite { is_direct: bool },
+    Invite {
+        is_direct: bool,
+    },
     Join,
-    Gone,
+    Left,
+    /// Kicked or banned.
+    Removed,
 }
 
 #[derive(Deserialize)]
@@ -72,6 +78,57 @@ struct Wire<'a> {
     redacts: Option<Value>,
     #[serde(borrow)]
     content: &'a RawValue,
+}
+
+/// The event that carried a message.
+#[derive(Clone, Debug)]
+pub struct Origin {
+    pub event: EventId,
+    pub room: RoomId,
+    pub sender: UserId,
+    pub sent_at: Timestamp,
+    pub received_at: Timestamp,
+    pub arrived_as: Arrival,
+}
+
+impl Origin {
+    pub fn mention(&self, ghost: &UserId, thread: Option<&EventId>) -> Mention {
+        Mention {
+            matrix_event_id: self.event.clone(),
+            room_id: self.room.clone(),
+            sender_mxid: self.sender.clone(),
+            ghost_mxid: ghost.clone(),
+            thread_root: thread.cloned(),
+            arrived_as: self.arrived_as,
+            origin_server_ts: self.sent_at,
+            received_at: self.received_at,
+        }
+    }
+}
+
+/// The ledger's note that an event has been seen.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Tombstone {
+    pub sender_mxid: UserId,
+    pub thread_root: Option<EventId>,
+    pub replies_to: Option<EventId>,
+    pub replaces: Option<EventId>,
+}
+
+/// An earlier event of a thread, once for each ghost that it asked.
+#[derive(Clone, Debug, Deserialize)]
+pub struct ThreadEvent {
+    pub arrival: i64,
+    pub sender_mxid: UserId,
+    pub ghost_mxid: Option<UserId>,
+}
+
+/// A prompt whose job has no outcome yet, or an envelope that may turn out to be one.
+#[derive(Clone, Debug, Deserialize)]
+pub struct OpenPrompt {
+    pub matrix_event_id: EventId,
+    pub sender_mxid: UserId,
+    pub thread_root: Option<EventId>,
 }
 
 pub fn session_hash(session_id: &str) -> String {
@@ -92,6 +149,17 @@ impl Body {
 }
 
 impl Event {
+    pub fn origin(&self, received_at: Timestamp) -> Origin {
+        Origin {
+            event: self.id.clone(),
+            room: self.room.clone(),
+            sender: self.sender.clone(),
+            sent_at: self.sent_at,
+            received_at,
+            arrived_as: if matches!(self.body, Body::Encrypted(_)) { Arrival::Encrypted } else { Arrival::Clear },
+        }
+    }
+
     /// `None` if the event is malformed.
     pub fn parse(json: &str) -> Option<Self> {
         let wire: Wire = serde_json::from_str(json).ok()?;
@@ -111,12 +179,14 @@ impl Event {
                 let membership = match content["membership"].as_str()? {
                     "invite" => Membership::Invite { is_direct: content["is_direct"] == true },
                     "join" => Membership::Join,
-                    _ => Membership::Gone,
+                    _ if *wire.sender == *user => Membership::Left,
+                    _ => Membership::Removed,
                 };
                 Body::Membership { user: user.parse().ok()?, membership }
             }
             ("m.room.encryption", Some("")) => Body::EncryptionSettings,
             ("m.room.history_visibility", Some("")) => Body::HistorySettings,
+            ("m.room.power_levels", Some("")) => Body::PowerLevels,
             _ => Body::Other,
         };
         let Wire { event_id: id, room_id: room, sender, origin_server_ts: sent_at, .. } = wire;
@@ -142,6 +212,7 @@ fn ciphertext(wire: &Wire, content: &Value) -> Option<Ciphertext> {
     Some(Ciphertext { session_hash: session_hash(session), json: Private(json) })
 }
 
+#[derive(Clone, Debug)]
 pub struct Invite {
     pub room: RoomId,
     pub inviter: UserId,

@@ -1,7 +1,7 @@
 //! Files, and which of them may pass in either direction.
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::Private;
 
@@ -28,7 +28,7 @@ const TEXT_EXTENSIONS: [(&str, &str); 4] =
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Attachment {
     pub url: Private<String>,
-    /// The message's `file` object, with the key, if the file is encrypted.
+    /// The key and the hash from the message's `file` object, if the file is encrypted.
     pub encryption: Option<Private<Value>>,
     pub name: Private<String>,
     pub media_type: Private<String>,
@@ -43,11 +43,26 @@ impl Attachment {
         let encryption = content.get("file").filter(|file| file.is_object());
         Some(Self {
             url: text(&encryption.unwrap_or(content)["url"]),
-            encryption: encryption.cloned().map(Private),
+            encryption: encryption.map(key_and_hash).map(Private),
             name: text(content.get("filename").filter(|name| name.is_string()).unwrap_or(&content["body"])),
             media_type: text(&content["info"]["mimetype"]),
         })
     }
+}
+
+/// Only the known fields, and only as text: JSON of any other shape might not be readable once it has been stored.
+fn key_and_hash(file: &Value) -> Value {
+    let key = &file["key"];
+    let operations = Vec::from_iter(key["key_ops"].as_array().into_iter().flatten().filter_map(Value::as_str));
+    json!({
+        "v": file["v"].as_str(),
+        "iv": file["iv"].as_str(),
+        "hashes": { "sha256": file["hashes"]["sha256"].as_str() },
+        "key": {
+            "kty": key["kty"].as_str(), "alg": key["alg"].as_str(), "k": key["k"].as_str(),
+            "ext": key["ext"].as_bool(), "key_ops": operations,
+        },
+    })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -1,4 +1,4 @@
-//! Matrix identifiers, checked once at the door so that they are safe in a URL, a log and a database.
+//! Matrix identifiers: those that ruma accepts, less any with a control character, which could forge a line of a log.
 
 use std::{fmt, ops::Deref, str::FromStr, sync::Arc};
 
@@ -12,7 +12,7 @@ const MAX_ID_BYTES: usize = 255;
 pub struct InvalidId;
 
 macro_rules! matrix_id {
-    ($name:ident, $sigil:literal) => {
+    ($name:ident, $checked:ty) => {
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
         #[serde(try_from = "String")]
         pub struct $name(Arc<str>);
@@ -21,8 +21,8 @@ macro_rules! matrix_id {
             type Err = InvalidId;
 
             fn from_str(text: &str) -> Result<Self, InvalidId> {
-                let valid = text.starts_with($sigil) && text.len() <= MAX_ID_BYTES && !text.contains(char::is_control);
-                valid.then(|| Self(text.into())).ok_or(InvalidId)
+                let is_safe = text.len() <= MAX_ID_BYTES && !text.contains(char::is_control);
+                (is_safe && <&$checked>::try_from(text).is_ok()).then(|| Self(text.into())).ok_or(InvalidId)
             }
         }
 
@@ -50,9 +50,9 @@ macro_rules! matrix_id {
     };
 }
 
-matrix_id!(EventId, '$');
-matrix_id!(RoomId, '!');
-matrix_id!(UserId, '@');
+matrix_id!(EventId, ruma::EventId);
+matrix_id!(RoomId, ruma::RoomId);
+matrix_id!(UserId, ruma::UserId);
 
 impl UserId {
     pub fn localpart(&self) -> &str {

@@ -1,6 +1,6 @@
-//! The bounds that the ledger enforces.
+//! The bounds that an operator can set.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use super::Timestamp;
 
@@ -68,9 +68,55 @@ impl Rate {
     /// The use is charged at `happened`, so that a backlog of well-paced mentions is no burst.
     pub fn spend(self, full_at: i64, happened: Timestamp, now: Timestamp) -> Option<i64> {
         let micros = |moment: Timestamp| moment.0.saturating_mul(1_000);
-        let cost = 60_000_000 / i64::from(self.per_minute);
+        let cost = self.cost();
         let has_room = full_at.saturating_sub(micros(now)) <= cost * i64::from(self.burst - 1);
         has_room.then(|| full_at.max(micros(happened.min(now))).saturating_add(cost))
+    }
+
+    /// The microseconds that one use takes to come back.
+    fn cost(self) -> i64 {
+        60_000_000 / i64::from(self.per_minute)
+    }
+}
+
+pub struct Bucket {
+    pub name: String,
+    pub rate: Rate,
+}
+
+/// The buckets that one transaction has read, and what it has taken from each. One that was never stored is full.
+#[derive(Default)]
+pub struct Buckets(BTreeMap<String, Level>);
+
+#[derive(Clone, Copy, Default)]
+pub struct Level {
+    pub full_at: i64,
+    pub spent: i64,
+}
+
+impl Buckets {
+    /// What this transaction has spent is not stored yet, so its own levels win.
+    pub fn learn(&mut self, stored: Vec<(String, i64)>) {
+        for (name, full_at) in stored {
+            self.0.entry(name).or_insert(Level { full_at, spent: 0 });
+        }
+    }
+
+    /// Takes one use from every bucket, or from none. The error is the place of the first that is empty.
+    pub fn spend(&mut self, buckets: &[Bucket], happened: Timestamp, now: Timestamp) -> Result<(), usize> {
+        let mut levels = Vec::new();
+        for (place, Bucket { name, rate }) in buckets.iter().enumerate() {
+            let level = self.0.get(name).copied().unwrap_or_default();
+            let full_at = rate.spend(level.full_at, happened, now).ok_or(place)?;
+            levels.push((name.clone(), Level { full_at, spent: level.spent + rate.cost() }));
+        }
+        self.0.extend(levels);
+        Ok(())
+    }
+
+    /// In order of their names.
+    pub fn into_spent(self) -> impl Iterator<Item = (String, Level)> {
+        self.0.into_iter().filter(|(_, level)| level.spent > 0)
     }
 }
 

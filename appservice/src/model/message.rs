@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use ruma::{OwnedEventId, events::room::encrypted::Relation as Related};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -48,13 +49,22 @@ pub struct Relation {
 
 impl Relation {
     pub fn of(content: &Value) -> Self {
-        let relation = &content["m.relates_to"];
-        let target = |relation: &Value| relation["event_id"].as_str()?.parse().ok();
-        let typed = |rel_type: &str| target(relation).filter(|_| relation["rel_type"] == rel_type);
-        let replies_to = target(&relation["m.in_reply_to"]).filter(|_| relation["is_falling_back"] != true);
-        let is_cross = relation["key"].as_str().is_some_and(|key| key.trim_end_matches('\u{fe0f}') == "❌");
-        let crosses_out = typed("m.annotation").filter(|_| is_cross);
-        Self { thread: typed("m.thread"), replies_to, replaces: typed("m.replace"), crosses_out }
+        let checked = |event: OwnedEventId| event.as_str().parse().ok();
+        let mut relation = Self::default();
+        match Related::deserialize(&content["m.relates_to"]) {
+            Ok(Related::Reply(reply)) => relation.replies_to = checked(reply.in_reply_to.event_id),
+            Ok(Related::Replacement(edit)) => relation.replaces = checked(edit.event_id),
+            Ok(Related::Annotation(reaction)) if reaction.key.trim_end_matches('\u{fe0f}') == "❌" => {
+                relation.crosses_out = checked(reaction.event_id);
+            }
+            Ok(Related::Thread(thread)) => {
+                relation.thread = checked(thread.event_id);
+                let reply = thread.in_reply_to.filter(|_| !thread.is_falling_back);
+                relation.replies_to = reply.and_then(|reply| checked(reply.event_id));
+            }
+            _ => {}
+        }
+        relation
     }
 }
 

@@ -1,4 +1,4 @@
-//! Sotto's vocabulary and its decisions, as plain data and pure functions. Nothing here does I/O.
+//! Sotto's vocabulary, as plain data, and the text that it reads and writes. Nothing here does I/O.
 
 pub mod addressing;
 pub mod agent;
@@ -6,6 +6,7 @@ pub mod audit;
 pub mod catalogue;
 pub mod command;
 pub mod credentials;
+pub mod effect;
 pub mod envelope;
 pub mod event;
 pub mod failure;
@@ -14,12 +15,15 @@ mod ids;
 pub mod job;
 pub mod limits;
 pub mod message;
+pub mod outbox;
 pub mod outgoing;
 pub mod placeholder;
 pub mod policy;
 mod private;
 pub mod render;
 pub mod replay;
+pub mod retries;
+pub mod room;
 mod time;
 pub mod transcript;
 pub mod update;

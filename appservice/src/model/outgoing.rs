@@ -38,6 +38,13 @@ pub enum Kind {
     Refusal,
 }
 
+impl Kind {
+    /// It only adorns a job, so nothing waits for it.
+    pub fn is_extra(self) -> bool {
+        matches!(self, Self::Pin | Self::Unpin | Self::Arm | Self::Disarm)
+    }
+}
+
 /// The text of one event.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Body {
@@ -114,12 +121,18 @@ impl Content {
     }
 
     /// An edit that makes this the content of `original`, which keeps its own relation.
-    pub fn replacing(mut self, original: &EventId) -> Self {
-        self.0.0.as_object_mut().and_then(|content| content.remove("m.relates_to"));
+    pub fn replacing(self, original: &EventId) -> Self {
         let fallback: String =
             self.0.0["body"].as_str().unwrap_or_default().chars().take(EDIT_FALLBACK_CHARS).collect();
         let relation = json!({ "rel_type": "m.replace", "event_id": original });
-        Self::words(&format!("* {fallback}")).with("m.new_content", self.0.0).with("m.relates_to", relation)
+        Self::words(&format!("* {fallback}"))
+            .with("m.new_content", self.without_relation().0.0)
+            .with("m.relates_to", relation)
+    }
+
+    pub fn without_relation(mut self) -> Self {
+        self.0.0.as_object_mut().and_then(|content| content.remove("m.relates_to"));
+        self
     }
 
     pub fn with(mut self, key: &str, value: impl Into<Value>) -> Self {

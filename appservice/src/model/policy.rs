@@ -128,7 +128,9 @@ impl Setting for Senders {
     fn parse(text: &str) -> Result<Self, String> {
         let senders = match (text.parse::<UserId>(), text.strip_suffix('*')) {
             _ if text.contains([' ', ',']) => Err(String::new()),
-            (Ok(_), Some(prefix)) if !prefix.contains(['*', ':']) => Ok(Self::Prefix(prefix.into())),
+            (_, Some(prefix)) if prefix.starts_with('@') && !prefix.contains(['*', ':']) => {
+                Ok(Self::Prefix(prefix.into()))
+            }
             (Ok(_), _) if text.contains('*') => Err(String::new()),
             (Ok(user), _) => ServerName::parse(user.server()).map(|_| Self::User(user)),
             (Err(_), _) => ServerName::parse(text).map(|server| Self::Server(server.0)),

@@ -13,7 +13,7 @@ const OLD_QUESTION_LINGERS: Duration = Duration::from_secs(10);
 const SHORTEST_POLL: Duration = Duration::from_millis(20);
 const USUAL_POLL: Duration = Duration::from_secs(5);
 const LONGEST_POLL: Duration = Duration::from_mins(1);
-/// A longer pause is spent in the ledger, holding no worker.
+/// A longer pause holds no worker.
 const LONGEST_HELD_PAUSE: Duration = Duration::from_millis(30);
 
 #[derive(Clone, Copy, Debug)]
@@ -136,13 +136,6 @@ fn without_stream(situation: &Situation, now: Timestamp) -> Step {
         Step::ShowDraft
     } else {
         Step::Release { until: (now + pause).min(situation.deadline) }
-    }
-}
-
-impl Read {
-    /// Whether it only waits, so that nothing is lost if something else cuts it short.
-    pub fn is_waiting(self) -> bool {
-        matches!(self, Self::Listen { .. } | Self::PollAfter(_))
     }
 }
 

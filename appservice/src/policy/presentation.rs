@@ -22,10 +22,12 @@ const MAX_DRAFT_BYTES: usize = MAX_EVENTS * render::MAX_BODY_BYTES;
 const MAX_STATUS_CHARS: usize = 200;
 const MAX_ERROR_CHARS: usize = 1_000;
 
-pub struct Presentation<'a> {
+pub struct Presentation {
     masks_credentials: bool,
     shows_errors: bool,
-    files: &'a FilePolicy,
+    files: FilePolicy,
+    /// The agent has asked a question, so it has done some work whatever happens now.
+    has_asked: bool,
 }
 
 /// Scans text after text, and remembers whether any had to be masked.
@@ -63,13 +65,14 @@ impl Scan {
     }
 }
 
-impl<'a> Presentation<'a> {
+impl Presentation {
     /// An agent that has been removed gets the safe defaults.
-    pub fn new(agent: Option<&Agent>, files: &'a FilePolicy) -> Self {
+    pub fn new(agent: Option<&Agent>, files: &FilePolicy, has_asked: bool) -> Self {
         Self {
             masks_credentials: agent.is_none_or(|agent| agent.policy.credential_scan == CredentialScan::Mask),
             shows_errors: agent.is_some_and(|agent| agent.shows_errors),
-            files,
+            files: files.clone(),
+            has_asked,
         }
     }
 
@@ -110,7 +113,7 @@ impl<'a> Presentation<'a> {
     pub fn interruption(&self, end: JobEnd, draft: &Private<String>, error: Option<&Private<String>>) -> Outcome {
         let mut scan = self.scan();
         let mut outcome = fitted(end, scan.unfinished(&draft.0), Vec::new());
-        let sentence = catalogue::job_ended(end);
+        let sentence = if self.has_asked { catalogue::task_ended(end) } else { catalogue::job_ended(end) };
         let error = error.filter(|_| self.shows_errors).map(|error| one_line(&scan.whole(&error.0), MAX_ERROR_CHARS));
         let error = error.map(|error| catalogue::agents_error(&error));
         match (outcome.bodies.pop(), error) {

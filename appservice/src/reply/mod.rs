@@ -1,87 +1,144 @@
 //! The fourth stage: what the ledger has to say reaches its room.
 
+pub mod outage_notices;
 mod send;
+mod upgrade;
 
-use std::{future::pending, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use futures_util::{StreamExt, stream};
 use sotto_common::trace::{self, Parent};
-use tokio::time::sleep;
+use tokio::sync::Mutex;
 
 use crate::{
     clock,
-    context::{Context, Setback},
-    dispatch::insist,
-    ledger::{Delivery, Leased, Outgoing, Standing},
-    model::outgoing::Kind,
+    dispatch::{Nudges, Parked, Stage},
+    homeserver::Homeserver,
+    ledger::{Leased, Ledger, Query, jobs, outbox::ClaimedMessage},
+    memory::Budget,
+    model::{
+        Timestamp,
+        limits::Conduct,
+        outbox::{Delivery, Outgoing},
+        outgoing::Kind,
+        retries::Cause,
+        room::MembershipState,
+    },
+    policy::{
+        Rules,
+        delivery::{self, MAX_BUGS},
+        job::JobPlan,
+    },
+    readiness::Readiness,
+    retry::{RetryReason, retry_commit},
+    sidecar::Sidecar,
 };
 
-const NOTICES_LAST: Duration = Duration::from_hours(1);
-/// What merely adorns a job must not keep its answer waiting.
-const MAX_FAILURES_OF_AN_EXTRA: u32 = 3;
-const CONCURRENT_RESTARTS: usize = 8;
+pub struct Replies {
+    pub ledger: Arc<Ledger>,
+    pub rules: Arc<Rules>,
+    pub homeserver: Homeserver,
+    pub sidecar: Option<Sidecar>,
+    pub budget: Arc<Budget>,
+    pub readiness: Arc<Readiness>,
+    /// A room's pins are one list, which is read and written whole.
+    pub pinning: Mutex<()>,
+}
 
-pub async fn deliver(context: Arc<Context>, mut message: Leased<Outgoing>) -> Result<(), Setback> {
-    if has_lost_placeholder(&context, &message.work).await {
-        message.work.placeholder = None;
-    }
-    let outgoing = &message.work;
-    let is_hopeless = match outgoing.kind {
-        Kind::Pin | Kind::Arm => message.lease.failures >= MAX_FAILURES_OF_AN_EXTRA,
-        Kind::Notice => outgoing.created_at + NOTICES_LAST < clock::now(),
-        // A homeserver that is away says nothing about this message, however long that lasts.
-        _ => outgoing.created_at + context.config.limits.retention < clock::now() && *context.is_caught_up.borrow(),
-    };
-    let delivery = match trace::span("reply", Parent::Event(outgoing.prompt_id.as_deref()), attempt(&context, outgoing))
-        .await
-    {
-        Ok(delivery) => delivery,
-        Err(setback) if setback.is_final() || is_hopeless => {
-            tracing::warn!(room = %outgoing.room_id, ghost = %outgoing.ghost_mxid, kind = %outgoing.kind, "not sent: {setback}");
-            Delivery::Impossible
+impl Stage for Replies {
+    type Work = ClaimedMessage;
+
+    async fn work(
+        self: Arc<Self>,
+        mut claimed: Leased<ClaimedMessage>,
+        _: Nudges,
+    ) -> Result<Option<Parked<ClaimedMessage>>, RetryReason> {
+        if self.has_lost_placeholder(&claimed.work.message).await {
+            claimed.work.message.placeholder = None;
         }
-        Err(setback) => return Err(setback),
-    };
-    Ok(insist(|| context.ledger.settle(&message, &delivery, clock::now())).await?)
-}
-
-/// No client shows an edit of a deleted message. The homeserver is asked, because the push of a redaction can be lost.
-async fn has_lost_placeholder(context: &Context, outgoing: &Outgoing) -> bool {
-    let Some(placeholder) = outgoing.ends_placeholder() else { return false };
-    let room = context.homeserver.room(&outgoing.room_id, &outgoing.ghost_mxid);
-    room.is_deleted(placeholder).await.unwrap_or_default()
-}
-
-async fn attempt(context: &Context, outgoing: &Outgoing) -> Result<Delivery, Setback> {
-    if outgoing.standing == Some(Standing::Invited) {
-        return Err(Setback::waiting_for("the ghost to join"));
-    }
-    match (outgoing.kind, &outgoing.placeholder, &outgoing.armed) {
-        (Kind::Pin | Kind::Unpin, Some(placeholder), _) => {
-            let _alone = context.pinning.lock().await;
-            let room = context.homeserver.room(&outgoing.room_id, &outgoing.ghost_mxid);
-            room.set_pinned(placeholder, outgoing.kind == Kind::Pin).await?;
-        }
-        (Kind::Disarm, _, Some(delay)) => context.homeserver.update_delayed(delay, "cancel").await?,
-        (Kind::Pin | Kind::Unpin | Kind::Disarm, ..) => {}
-        _ => return send::send(context, outgoing).await,
-    }
-    Ok(Delivery::Done)
-}
-
-/// While Sotto runs, it keeps restarting the timers of the delayed events that would say that it does not.
-pub async fn keep_outage_notices_back(context: Arc<Context>) {
-    let Some(delay) = context.config.conduct.outage_notice_after else { return pending().await };
-    loop {
-        let restart = async |delay_id: String| {
-            // One that has fired is gone, and there is nothing to be done about it.
-            if let Err(error) = context.homeserver.update_delayed(&delay_id, "restart").await {
-                tracing::debug!("an outage notice was not held back: {error}");
-            }
+        let prompt = claimed.work.message.prompt_id.as_deref();
+        let delivery = match trace::span("reply", Parent::Event(prompt), self.attempt(&claimed)).await {
+            Ok(delivery) => delivery,
+            Err(reason) => self.after_failure(&claimed, reason).await?,
         };
-        stream::iter(context.ledger.armed().await.unwrap_or_default())
-            .for_each_concurrent(CONCURRENT_RESTARTS, restart)
-            .await;
-        sleep(delay / 3).await;
+        retry_commit(|| settle(&self.ledger, &self.rules.conduct, &claimed, delivery.clone(), clock::now())).await?;
+        Ok(None)
     }
+}
+
+impl Replies {
+    /// No client shows an edit of a deleted message. The homeserver is asked, because the push of a redaction can be lost.
+    async fn has_lost_placeholder(&self, message: &Outgoing) -> bool {
+        let Some(placeholder) = message.ends_placeholder() else { return false };
+        self.homeserver.room(&message.room_id, &message.ghost_mxid).is_deleted(placeholder).await.unwrap_or_default()
+    }
+
+    async fn attempt(&self, Leased { lease, work: claimed }: &Leased<ClaimedMessage>) -> Result<Delivery, RetryReason> {
+        let message = &claimed.message;
+        if lease.retries.count(Cause::Bug) >= MAX_BUGS {
+            return Err(RetryReason::Impossible("every attempt at it has failed inside Sotto"));
+        } else if message.membership == Some(MembershipState::Invited) {
+            return Err(RetryReason::waiting_for("the ghost to join"));
+        } else if !self.may_be_shown_where_it_is(message).await? {
+            return Ok(Delivery::Withheld);
+        }
+        match (message.kind, &message.placeholder, &message.armed) {
+            (Kind::Pin | Kind::Unpin, Some(placeholder), _) => {
+                let _alone = self.pinning.lock().await;
+                let room = self.homeserver.room(&message.room_id, &message.ghost_mxid);
+                room.set_pinned(placeholder, message.kind == Kind::Pin).await?;
+            }
+            (Kind::Disarm, _, Some(delay)) => self.homeserver.update_delayed(delay, "cancel").await?,
+            (Kind::Pin | Kind::Unpin | Kind::Disarm, ..) => {}
+            _ => return self.send(claimed).await,
+        }
+        Ok(Delivery::Done)
+    }
+
+    /// The error has the message tried again.
+    async fn after_failure(
+        &self,
+        claimed: &Leased<ClaimedMessage>,
+        reason: RetryReason,
+    ) -> Result<Delivery, RetryReason> {
+        let message = &claimed.work.message;
+        let retries = claimed.lease.retries.with_one_more(reason.cause());
+        let is_up = *self.readiness.is_caught_up.borrow();
+        let is_hopeless = delivery::is_hopeless(
+            (message.kind, message.created_at),
+            &retries,
+            is_up,
+            &self.rules.limits,
+            clock::now(),
+        );
+        if !reason.is_final() && !is_hopeless {
+            return Err(reason);
+        }
+        if !is_hopeless && let Some(successor) = self.successor_for(message, &reason, &retries).await? {
+            return Ok(Delivery::Moved(successor));
+        }
+        tracing::warn!(room = %message.room_id, ghost = %message.ghost_mxid, kind = %message.kind, "not sent: {reason}");
+        Ok(Delivery::Impossible)
+    }
+}
+
+/// The last commit: the message's content is cleared, and its job ends if that has nothing left to say.
+pub async fn settle(
+    ledger: &Ledger,
+    conduct: &Conduct,
+    claimed: &Leased<ClaimedMessage>,
+    delivery: Delivery,
+    now: Timestamp,
+) -> Result<(), RetryReason> {
+    let message = &claimed.work.message;
+    let mut transaction = ledger.begin(&[message.prompt_room.as_ref().unwrap_or(&message.room_id)], now).await?;
+    let job = message.job_id.filter(|_| message.kind != Kind::Notice).map_or(Query::ready(None), jobs::find);
+    match transaction.read_under(&claimed.lease, job).await? {
+        Some(job) => {
+            let mut plan = JobPlan::new(job, conduct, now);
+            plan.settle(message, delivery)?;
+            transaction.apply(plan.finish().1);
+        }
+        None => transaction.apply(delivery::settle_announcement(message, delivery)),
+    }
+    Ok(transaction.commit().await?)
 }

@@ -3,16 +3,20 @@
 
 use std::time::Duration;
 
+use super::Replies;
 use crate::{
     clock,
-    context::{Context, Setback},
     homeserver::{Event, Room},
-    ledger::{Delivery, Outgoing},
+    intake::rooms::note_encrypted,
+    ledger::{files, ghosts, outbox::ClaimedMessage},
     model::{
         EventId, Private, Timestamp,
         job::Arrival,
+        outbox::{Delivery, Outgoing},
         outgoing::{Content, Kind, MARKER_KEY},
+        retries::Cause,
     },
+    retry::RetryReason,
     sidecar::{Audience, Sidecar},
 };
 
@@ -23,83 +27,99 @@ const CLOCK_SKEW: Duration = Duration::from_hours(1);
 /// Pages of 100 of the ghost's own messages. Past this, a message is given up rather than risked twice.
 const MAX_PAGES_SEARCHED: usize = 1_000;
 
-pub async fn send(context: &Context, outgoing: &Outgoing) -> Result<Delivery, Setback> {
-    let Outgoing { room_id, ghost_mxid: ghost, marker, device_id, .. } = outgoing;
-    let room = context.homeserver.room(room_id, ghost);
-    if let Some(first_attempt_at) = outgoing.first_attempt_at {
-        let same_device = device_id.is_some() && *device_id == outgoing.pinned_device_id;
-        let is_deduplicated =
-            same_device && (first_attempt_at..first_attempt_at + DEDUPLICATION_LASTS).contains(&clock::now());
-        if !is_deduplicated && let Some(event) = search(room, marker, first_attempt_at).await? {
-            return Ok(Delivery::Sent(event));
-        }
-    }
-    let mut content = outgoing.content(context.agent(ghost).is_some_and(|agent| agent.notifies));
-    if let Some(bytes) = outgoing.file() {
-        content = upload(context, outgoing, content, bytes).await?;
-    }
-    let (event_type, mut content) = match sealer(context, outgoing).await? {
-        None => ("m.room.message", content.0.0),
-        Some(sidecar) => {
-            let settings_version = outgoing.settings_version.as_deref().unwrap_or_default();
-            let (triggered_at, trigger) = (outgoing.triggered_at, outgoing.prompt_id.as_ref());
-            let audience = Audience { ghost, room: room_id, triggered_at, trigger, settings_version };
-            let (sealed, device) = sidecar.seal(audience, &content.0).await?;
-            if Some(&device) != device_id.as_ref() {
-                context.ledger.record_device(ghost, Some(&device)).await?;
-                return Err(Setback::waiting_for("a new attempt under the ghost's new device"));
+impl Replies {
+    pub(super) async fn send(
+        &self,
+        ClaimedMessage { message, claim }: &ClaimedMessage,
+    ) -> Result<Delivery, RetryReason> {
+        let Outgoing { room_id, ghost_mxid: ghost, marker, device_id, .. } = message;
+        let room = self.homeserver.room(room_id, ghost);
+        if let Some((first_attempt_at, pinned_device)) = message.earlier_attempt() {
+            let is_same_device = device_id.is_some() && device_id.as_deref() == pinned_device;
+            let is_deduplicated =
+                is_same_device && (first_attempt_at..first_attempt_at + DEDUPLICATION_LASTS).contains(&clock::now());
+            if !is_deduplicated && let Some(event) = search(room, marker, first_attempt_at).await? {
+                return Ok(Delivery::Sent(event));
             }
-            ("m.room.encrypted", sealed)
         }
-    };
-    content[MARKER_KEY] = marker.as_str().into();
-    let event = Event { event_type, content, transaction: marker, device: device_id.as_deref() };
-    Ok(match (outgoing.kind, context.config.conduct.outage_notice_after) {
-        (Kind::Arm, Some(delay)) => Delivery::Armed(room.send_later(&event, delay).await?),
-        (Kind::Arm, None) => Delivery::Done,
-        _ => Delivery::Sent(room.send(&event).await?),
-    })
-}
-
-/// A repeat uploads the file again, but the event that points to it is still sent once.
-async fn upload(
-    context: &Context,
-    outgoing: &Outgoing,
-    content: Content,
-    bytes: Private<Vec<u8>>,
-) -> Result<Content, Setback> {
-    let (homeserver, ghost) = (&context.homeserver, &outgoing.ghost_mxid);
-    let Some(sidecar) = sealer(context, outgoing).await? else {
-        let url =
-            homeserver.upload(ghost, content.0.0["info"]["mimetype"].as_str().unwrap_or_default(), bytes.0).await?;
-        return Ok(content.with("url", url));
-    };
-    let (sealed, Private(mut file)) = sidecar.seal_attachment(bytes).await?;
-    file["url"] = homeserver.upload(ghost, "application/octet-stream", sealed).await?.into();
-    Ok(content.with("file", file))
-}
-
-/// `None` is the only licence to send or upload in the clear, and it is good for one request.
-async fn sealer<'a>(context: &'a Context, outgoing: &Outgoing) -> Result<Option<&'a Sidecar>, Setback> {
-    if outgoing.kind == Kind::Refusal && context.sidecar.is_none() {
-        return Ok(None);
+        let notifies = self.rules.agent(ghost).is_some_and(|agent| agent.notifies);
+        let mut content = message.content(notifies).ok_or(RetryReason::Impossible("its stored content is damaged"))?;
+        if let Some(bytes) = message.file_bytes {
+            content = self.with_file(message, content, bytes).await?;
+        }
+        let (event_type, mut content) = match self.sealer(message).await? {
+            None => ("m.room.message", content.0.0),
+            Some(sidecar) => {
+                let settings_version = message.settings_version.as_deref().unwrap_or_default();
+                let (triggered_at, trigger) = (message.triggered_at, message.prompt_id.as_ref());
+                let audience = Audience { ghost, room: room_id, triggered_at, trigger, settings_version };
+                let (sealed, device) = sidecar.seal(audience, &content.0).await?;
+                if Some(&device) != device_id.as_ref() {
+                    ghosts::save_device(&self.ledger, ghost, Some(&device)).await?;
+                    return Err(RetryReason::waiting_for("a new attempt under the ghost's new device"));
+                }
+                ("m.room.encrypted", sealed)
+            }
+        };
+        content[MARKER_KEY] = marker.as_str().into();
+        let event = Event { event_type, content, transaction: marker, device: device_id.as_deref() };
+        Ok(match (message.kind, self.rules.conduct.outage_notice_after) {
+            (Kind::Arm, Some(delay)) => Delivery::Armed(room.send_later(&event, delay, *claim).await?),
+            (Kind::Arm, None) => Delivery::Done,
+            _ => Delivery::Sent(room.send(&event, *claim).await?),
+        })
     }
-    let came_sealed = outgoing.arrived_as == Some(Arrival::Encrypted);
-    if !came_sealed && outgoing.encrypted_since.is_none() {
-        if !context.homeserver.room(&outgoing.room_id, &outgoing.ghost_mxid).is_encrypted().await? {
+
+    /// A repeat uploads the file again, but the event that points to it is still sent once.
+    async fn with_file(&self, message: &Outgoing, content: Content, size: usize) -> Result<Content, RetryReason> {
+        let _reserved = self.budget.reserve(&message.ghost_mxid, size).await;
+        let bytes = files::load(&self.ledger, &message.marker, size).await?;
+        let bytes = bytes.ok_or(RetryReason::Impossible("its stored file is damaged"))?;
+        let Some(sidecar) = self.sealer(message).await? else {
+            let media_type = content.0.0["info"]["mimetype"].as_str().unwrap_or_default();
+            let url = self.upload(message, media_type, bytes.0).await?;
+            return Ok(content.with("url", url));
+        };
+        let (sealed, Private(mut file)) = sidecar.seal_attachment(bytes).await?;
+        file["url"] = self.upload(message, "application/octet-stream", sealed).await?.into();
+        Ok(content.with("file", file))
+    }
+
+    /// Media can be refused or broken while the rest of the homeserver works, and must not hold up the conversation.
+    async fn upload(&self, message: &Outgoing, media_type: &str, bytes: Vec<u8>) -> Result<String, RetryReason> {
+        let uploaded = self.homeserver.upload(&message.ghost_mxid, media_type, bytes).await;
+        uploaded.map_err(|error| match error.retry_after() {
+            _ if error.is_refusal() || error.is_final() => {
+                tracing::warn!(room = %message.room_id, "an upload was refused: {error}");
+                RetryReason::Impossible("the homeserver refused its file")
+            }
+            None if *self.readiness.homeserver_is_up.borrow() => RetryReason::Other(Cause::Upload, error.to_string()),
+            _ => error.into(),
+        })
+    }
+
+    /// `None` is the only licence to send or upload in the clear, and it is good for one request.
+    async fn sealer(&self, message: &Outgoing) -> Result<Option<&Sidecar>, RetryReason> {
+        if message.kind == Kind::Refusal && self.sidecar.is_none() {
             return Ok(None);
         }
-        context.ledger.remember_encrypted(&outgoing.room_id, clock::now()).await?;
-    }
-    match &context.sidecar {
-        Some(sidecar) => Ok(Some(sidecar)),
-        None if came_sealed => Err(Setback::waiting_for("a sidecar")),
-        None => Err(Setback::Impossible("the room is encrypted and no sidecar is configured")),
+        let came_sealed = message.arrived_as == Some(Arrival::Encrypted);
+        if !came_sealed && message.encrypted_since.is_none() {
+            if !self.homeserver.room(&message.room_id, &message.ghost_mxid).is_encrypted().await? {
+                return Ok(None);
+            }
+            note_encrypted(&self.ledger, &self.rules, &message.room_id, clock::now()).await?;
+        }
+        match &self.sidecar {
+            Some(sidecar) => Ok(Some(sidecar)),
+            None if came_sealed => Err(RetryReason::waiting_for("a sidecar")),
+            None => Err(RetryReason::Impossible("the room is encrypted and no sidecar is configured")),
+        }
     }
 }
 
 /// Looks for an earlier attempt's event.
-async fn search(room: Room<'_>, marker: &str, first_attempt_at: Timestamp) -> Result<Option<EventId>, Setback> {
+async fn search(room: Room<'_>, marker: &str, first_attempt_at: Timestamp) -> Result<Option<EventId>, RetryReason> {
     let mut cursor = None;
     for _ in 0..MAX_PAGES_SEARCHED {
         let page = room.own_messages_before(cursor.as_deref()).await?;
@@ -110,5 +130,5 @@ async fn search(room: Room<'_>, marker: &str, first_attempt_at: Timestamp) -> Re
             found => return Ok(found),
         }
     }
-    Err(Setback::Impossible("it may have been sent already, too far back to find"))
+    Err(RetryReason::Impossible("it may have been sent already, too far back to find"))
 }

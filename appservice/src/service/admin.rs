@@ -8,18 +8,25 @@ use reqwest::{Client, Method};
 use serde::{Serialize, de::DeserializeOwned};
 use sotto_common::layout::Layout;
 
-use super::{health, reload::reload};
-use crate::{clock, context::Context, ledger::Intervention};
+use super::{Service, health, reload::reload};
+use crate::{
+    clock,
+    model::UserId,
+    operator::{self, Intervention},
+};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub fn router(context: Arc<Context>, layout: Layout) -> Router {
-    let (health, reloaded) = (health::router(context.clone()), context.clone());
+pub fn router(service: Arc<Service>, layout: Layout) -> Router {
+    let health = health::router(service.clone());
+    let (reloaded, watched) = (service.clone(), service.clone());
+    let agents_down = async move || Json(watched.agents_down());
     let reload = async move || respond(reload(&reloaded, &layout));
     let intervene = async move |Json(intervention)| {
-        respond(context.ledger.intervene(intervention, clock::now()).await.map_err(Into::into))
+        let applied = operator::intervene(&service.ledger, &service.rules.conduct, intervention, clock::now()).await;
+        respond(applied.map_err(Into::into))
     };
-    health.route("/reload", post(reload)).route("/intervene", post(intervene))
+    health.route("/reload", post(reload)).route("/intervene", post(intervene)).route("/agents-down", post(agents_down))
 }
 
 fn respond<T>(result: Result<T>) -> Result<Json<T>, (StatusCode, String)> {
@@ -37,6 +44,11 @@ impl Running<'_> {
 
     pub async fn intervene(&self, intervention: Intervention) -> Result<Option<Option<bool>>> {
         self.post("intervene", intervention).await
+    }
+
+    /// The ghosts whose agents did not respond to its latest try.
+    pub async fn agents_down(&self) -> Result<Option<Vec<UserId>>> {
+        self.post("agents-down", ()).await
     }
 
     /// `check` is `healthz` or `readyz`. The error says what is wrong.

@@ -11,36 +11,38 @@ use axum::{
 use sotto_common::process::OPENMETRICS;
 use tokio::time::timeout;
 
-use crate::{clock, context::Context};
+use super::Service;
+use crate::{clock, ledger::upkeep};
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub fn router(context: Arc<Context>) -> Router {
+pub fn router(service: Arc<Service>) -> Router {
     Router::new()
-        .route("/healthz", get(async |State(context): State<Arc<Context>>| report(healthy(&context)).await))
-        .route("/readyz", get(async |State(context): State<Arc<Context>>| report(ready(&context)).await))
-        .with_state(context)
+        .route("/healthz", get(async |State(service): State<Arc<Service>>| report(healthy(&service)).await))
+        .route("/readyz", get(async |State(service): State<Arc<Service>>| report(ready(&service)).await))
+        .with_state(service)
 }
 
-pub fn metrics_router(context: Arc<Context>) -> Router {
-    let metrics = async |State(context): State<Arc<Context>>| {
-        let metrics = &context.metrics;
-        if let Some(sidecar) = &context.sidecar {
+pub fn metrics_router(service: Arc<Service>) -> Router {
+    let metrics = async |State(service): State<Arc<Service>>| {
+        let metrics = &service.metrics;
+        if let Some(sidecar) = &service.sidecar {
             let status = timeout(CHECK_TIMEOUT, sidecar.status()).await.ok().and_then(Result::ok);
             metrics.set_up("sidecar", status.is_some());
             status.into_iter().for_each(|status| metrics.mirror_findings(status.findings));
         }
-        let backlog = timeout(CHECK_TIMEOUT, context.ledger.records().backlog()).await.ok().and_then(Result::ok);
+        let backlog = timeout(CHECK_TIMEOUT, service.ledger.records().backlog()).await.ok().and_then(Result::ok);
         metrics.set_up("ledger", backlog.is_some());
         metrics.set_backlog(&backlog.unwrap_or_default(), clock::now());
-        metrics.set_up("homeserver", *context.homeserver_is_up.borrow());
-        let ready = context.ready_ghosts.borrow();
+        metrics.set_up("homeserver", *service.readiness.homeserver_is_up.borrow());
+        metrics.agents_down.set(service.agents_down().len() as i64);
+        let ready = service.readiness.ghosts.borrow();
         metrics
             .unready_ghosts
-            .set(context.agents.borrow().keys().filter(|ghost| !ready.contains(*ghost)).count() as i64);
-        ([(CONTENT_TYPE, OPENMETRICS)], context.metrics.render())
+            .set(service.agents.borrow().keys().filter(|ghost| !ready.contains(*ghost)).count() as i64);
+        ([(CONTENT_TYPE, OPENMETRICS)], service.metrics.render())
     };
-    Router::new().route("/metrics", get(metrics)).with_state(context)
+    Router::new().route("/metrics", get(metrics)).with_state(service)
 }
 
 /// Anyone who reaches the port may read this, so it says what is wrong and the log says why.
@@ -51,22 +53,22 @@ async fn report(check: impl Future<Output = Result<(), &'static str>>) -> (Statu
     }
 }
 
-async fn healthy(context: &Context) -> Result<(), &'static str> {
-    context.ledger.probe(clock::now()).await.map_err(|_| "the ledger cannot commit")
+async fn healthy(service: &Service) -> Result<(), &'static str> {
+    upkeep::probe(&service.ledger).await.map(drop).map_err(|_| "the ledger cannot commit")
 }
 
-async fn ready(context: &Context) -> Result<(), &'static str> {
-    context.homeserver.probe().await.map_err(|_| "the homeserver does not answer")?;
-    let agents = context.agents.borrow().clone();
-    if let Some(sidecar) = &context.sidecar {
+async fn ready(service: &Service) -> Result<(), &'static str> {
+    service.homeserver.probe().await.map_err(|_| "the homeserver does not answer")?;
+    let agents = service.agents.borrow().clone();
+    if let Some(sidecar) = &service.sidecar {
         let status = sidecar.status().await.map_err(|_| "the sidecar does not answer")?;
         let published: std::collections::HashSet<_> = status.published.iter().map(String::as_str).collect();
         if !agents.keys().all(|ghost| published.contains(&**ghost)) {
             return Err("a ghost has not published its keys");
         }
     }
-    if !agents.keys().all(|ghost| context.ready_ghosts.borrow().contains(ghost)) {
+    if !agents.keys().all(|ghost| service.readiness.ghosts.borrow().contains(ghost)) {
         return Err("a ghost is not registered");
     }
-    healthy(context).await
+    healthy(service).await
 }

@@ -4,10 +4,11 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 
+use super::Service;
 use crate::{
     clock,
-    context::{Context, Setback},
-    dispatch::insist,
+    ledger::upkeep,
+    retry::{RetryReason, retry_commit},
     telemetry::audit,
 };
 
@@ -17,21 +18,21 @@ const GATHER: Duration = Duration::from_millis(1_200);
 const RETRY: Duration = Duration::from_secs(1);
 const LONGEST_PURGE_INTERVAL: Duration = Duration::from_mins(10);
 
-pub async fn write_audit(context: Arc<Context>) {
+pub async fn write_audit(service: Arc<Service>) {
     loop {
-        while let Err(error) = audit::write_out(&context.ledger, &context.metrics).await {
+        while let Err(error) = audit::write_out(&service.ledger, &service.metrics).await {
             tracing::error!("audit records are waiting in the ledger: {error}");
             sleep(RETRY).await;
         }
-        context.ledger.signals.audit.notified().await;
+        service.ledger.signals.audit.notified().await;
         sleep(GATHER).await;
     }
 }
 
-pub async fn scrub(context: Arc<Context>) {
+pub async fn scrub(service: Arc<Service>) {
     loop {
-        match context.ledger.scrub().await {
-            Ok(true) => context.ledger.signals.scrub.notified().await,
+        match upkeep::scrub(&service.ledger).await {
+            Ok(true) => service.ledger.signals.scrub.notified().await,
             Ok(false) => tracing::warn!("another program is reading the ledger, so cleared content stays in its log"),
             Err(error) => tracing::error!("{error}"),
         }
@@ -39,35 +40,38 @@ pub async fn scrub(context: Arc<Context>) {
     }
 }
 
-pub async fn purge(context: Arc<Context>) {
+pub async fn purge(service: Arc<Service>) {
     loop {
         // After a long outage, the first sweep meets events that only their overdue tombstones show to be done.
-        let _ = context.is_caught_up.subscribe().wait_for(|done| *done).await;
+        let _ = service.readiness.is_caught_up.subscribe().wait_for(|done| *done).await;
         // By the slower of two clocks, so that one which jumps ahead cannot forget an event that catch-up will meet again.
         let purge = async {
-            let theirs = context.homeserver.probe().await?;
-            Ok::<_, Setback>(context.ledger.purge(theirs.into_iter().fold(clock::now(), Ord::min)).await?)
+            let theirs = service.homeserver.probe().await?;
+            let now = theirs.into_iter().fold(clock::now(), Ord::min);
+            Ok::<_, RetryReason>(upkeep::purge(&service.ledger, now - service.config.limits.retention, now).await?)
         };
         match purge.await {
             Ok(()) => tracing::debug!("deleted what is past retention"),
-            Err(setback) => tracing::warn!("what is past retention stays for now: {setback}"),
+            Err(reason) => tracing::warn!("what is past retention stays for now: {reason}"),
         }
-        sleep((context.config.limits.retention / 4).min(LONGEST_PURGE_INTERVAL)).await;
+        sleep((service.config.limits.retention / 4).min(LONGEST_PURGE_INTERVAL)).await;
     }
 }
 
-pub async fn attend(context: Arc<Context>) {
-    context.ledger.attend().await;
+pub async fn attend(service: Arc<Service>) {
+    service.ledger.attend().await;
 }
 
-pub async fn follow_the_clock(context: Arc<Context>) {
+pub async fn follow_the_clock(service: Arc<Service>) {
     // It may have been set while the process was down.
-    if !context.ledger.is_ahead_of(clock::now()).await.unwrap_or_default() {
+    if !service.ledger.read(upkeep::is_ahead_of(clock::now())).await.unwrap_or_default() {
         clock::set_back().await;
     }
     loop {
         tracing::warn!("the clock has been set back, so all waiting work is due now");
-        if let Err(error) = insist(|| context.ledger.follow_the_clock_back(clock::now())).await {
+        let key_wait = service.config.limits.key_wait;
+        let follow = || async { Ok(upkeep::follow_the_clock_back(&service.ledger, key_wait, clock::now()).await?) };
+        if let Err(error) = retry_commit(follow).await {
             tracing::error!("{error}");
         }
         clock::set_back().await;

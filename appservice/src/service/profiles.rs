@@ -8,8 +8,9 @@ use sha2::{Digest, Sha256};
 use sotto_common::backoff::Backoff;
 use tokio::time::{Instant, sleep_until};
 
+use super::Service;
 use crate::{
-    context::Context,
+    ledger::ghosts,
     model::{UserId, agent::Agent, digest},
 };
 
@@ -18,14 +19,14 @@ const RETRY: Backoff = Backoff::millis(2_000, 60_000);
 const CONCURRENT_PROFILES: usize = 4;
 
 /// Sets each once per start or reload.
-pub async fn keep_current(context: Arc<Context>) {
-    let (mut agents, mut ready) = (context.agents.subscribe(), context.ready_ghosts.subscribe());
+pub async fn keep_current(service: Arc<Service>) {
+    let (mut agents, mut ready) = (service.agents.subscribe(), service.readiness.ghosts.subscribe());
     let mut tried: HashMap<UserId, bool> = HashMap::new();
     let (mut retries, mut retry_at) = (0u32, Instant::now() + RETRY.delay(0));
     loop {
         let is_due = |agent: &&Arc<Agent>| ready.borrow().contains(&agent.ghost) && !tried.contains_key(&agent.ghost);
         let due: Vec<_> = agents.borrow().values().filter(is_due).cloned().collect();
-        let results = stream::iter(due).map(|agent| attempt(&context, agent)).buffer_unordered(CONCURRENT_PROFILES);
+        let results = stream::iter(due).map(|agent| attempt(&service, agent)).buffer_unordered(CONCURRENT_PROFILES);
         tried.extend(results.collect::<Vec<_>>().await);
         tokio::select! {
             _ = agents.changed() => tried.clear(),
@@ -38,15 +39,15 @@ pub async fn keep_current(context: Arc<Context>) {
     }
 }
 
-async fn attempt(context: &Context, agent: Arc<Agent>) -> (UserId, bool) {
-    let result = set(context, &agent)
+async fn attempt(service: &Service, agent: Arc<Agent>) -> (UserId, bool) {
+    let result = set(service, &agent)
         .await
         .inspect_err(|error| tracing::warn!(ghost = %agent.ghost, "its profile is not set: {error:#}"));
     (agent.ghost.clone(), result.is_ok())
 }
 
-async fn set(context: &Context, agent: &Arc<Agent>) -> Result<()> {
-    let (Context { homeserver, ledger, backends, .. }, ghost) = (context, &agent.ghost);
+async fn set(service: &Service, agent: &Arc<Agent>) -> Result<()> {
+    let (Service { homeserver, ledger, backends, .. }, ghost) = (service, &agent.ghost);
     let name = match &agent.display_name {
         Some(name) => name,
         None => &Some(backends.of(agent).await?.profile().name.clone())
@@ -59,7 +60,7 @@ async fn set(context: &Context, agent: &Arc<Agent>) -> Result<()> {
     };
     // Each change is an event in every room, so none is made for nothing.
     let profile = digest(&[name, &hex::encode(Sha256::digest(avatar.as_deref().unwrap_or_default()))]);
-    if ledger.has_profile(ghost, &profile).await? {
+    if ledger.read(ghosts::profile(ghost)).await?.as_ref() == Some(&profile) {
         return Ok(());
     }
     homeserver.set_profile(ghost, "displayname", name).await?;
@@ -68,5 +69,5 @@ async fn set(context: &Context, agent: &Arc<Agent>) -> Result<()> {
         let url = homeserver.upload(ghost, image.context("the avatar is not an image")?.mime_type(), avatar).await?;
         homeserver.set_profile(ghost, "avatar_url", &url).await?;
     }
-    Ok(ledger.record_profile(ghost, &profile).await?)
+    Ok(ghosts::save_profile(ledger, ghost, &profile).await?)
 }

@@ -6,30 +6,31 @@ use anyhow::Result;
 use sotto_common::layout::Layout;
 use tokio::time::sleep;
 
-use crate::{config::Config, context::Context};
+use super::Service;
+use crate::config::Config;
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(2);
 
 /// A bad file changes nothing.
-pub fn reload(context: &Context, layout: &Layout) -> Result<()> {
-    *context.settings_text() = fs::read(layout.app_settings()).ok();
+pub fn reload(service: &Service, layout: &Layout) -> Result<()> {
+    *service.settings_text() = fs::read(layout.app_settings()).ok();
     let loaded = Config::load(layout);
-    context.metrics.settings_valid.set(loaded.is_ok().into());
+    service.metrics.settings_valid.set(loaded.is_ok().into());
     let config =
         loaded.inspect_err(|error| tracing::error!("the last good agents stay in force, because {error:#}"))?;
     tracing::info!(agents = config.agents.len(), "reloaded the agents; other settings take a restart");
-    context.agents.send_replace(config.agents);
+    service.agents.send_replace(config.agents);
     Ok(())
 }
 
-pub async fn follow_the_file(context: Arc<Context>, layout: Layout) {
+pub async fn follow_the_file(service: Arc<Service>, layout: Layout) {
     let mut last_look = None;
     loop {
         sleep(LOOK_INTERVAL).await;
         let text = fs::read(layout.app_settings()).ok();
         // Only what has stood for two looks, because half of a file that is being saved can be valid.
-        if text == last_look && text != *context.settings_text() {
-            let _ = reload(&context, &layout);
+        if text == last_look && text != *service.settings_text() {
+            let _ = reload(&service, &layout);
         }
         last_look = text;
     }

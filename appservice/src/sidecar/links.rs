@@ -17,9 +17,7 @@ use sotto_common::{
     settings::{Form, Setting},
     trace,
 };
-use sotto_proto::{
-    MAX_MESSAGE_BYTES, OpenRequest, OpenResponse, SealRequest, SealResponse, crypto_client::CryptoClient,
-};
+use sotto_proto::{MAX_MESSAGE_BYTES, crypto_client::CryptoClient};
 use tokio::time::Instant;
 use tonic::{
     Code, Request, Response, Status,
@@ -28,11 +26,11 @@ use tonic::{
 };
 use url::Url;
 
-use super::{Result, streams::Streams};
+use super::Result;
 use crate::model::digest;
 
 /// Above the sidecar's own wait for the homeserver.
-pub const CALL_TIMEOUT: Duration = Duration::from_secs(90);
+const CALL_TIMEOUT: Duration = Duration::from_secs(90);
 /// Shorter than a sidecar keeps an idle ghost, so that a ghost which has moved goes back in time.
 const OWNER_REMEMBERED: Duration = Duration::from_mins(1);
 const MAX_REMEMBERED_OWNERS: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
@@ -61,8 +59,6 @@ impl Setting for Address {
 pub struct Link {
     pub address: String,
     client: Client,
-    opens: Streams<OpenRequest, OpenResponse>,
-    seals: Streams<SealRequest, SealResponse>,
     is_up: AtomicBool,
 }
 
@@ -83,27 +79,16 @@ impl Link {
         };
         let client =
             Client::new(endpoint.timeout(CALL_TIMEOUT).connect_lazy()).max_decoding_message_size(MAX_MESSAGE_BYTES);
-        let (opens, seals) = Default::default();
-        Ok(Self { address, client, opens, seals, is_up: true.into() })
+        Ok(Self { address, client, is_up: true.into() })
     }
 
     /// Calls pass over a link that is down, while another is up.
     pub fn set_up(&self, is_up: bool) {
         self.is_up.store(is_up, Ordering::Relaxed);
-        self.opens.clear();
-        self.seals.clear();
     }
 
     pub(super) fn client(&self) -> Client {
         self.client.clone()
-    }
-
-    pub(super) async fn open(&self, request: Request<OpenRequest>) -> Reply<OpenResponse> {
-        self.opens.ask(request, |stream| async { self.client().open(stream).await }).await
-    }
-
-    pub(super) async fn seal(&self, request: Request<SealRequest>) -> Reply<SealResponse> {
-        self.seals.ask(request, |stream| async { self.client().seal(stream).await }).await
     }
 
     pub(super) fn is_up(&self) -> bool {
@@ -130,14 +115,17 @@ impl Links {
 
     /// Asks one sidecar after another. Every replica asks in the same order, which differs from ghost to
     /// ghost, and a sidecar takes a ghost that has no live owner: so the sidecars share the ghosts.
-    pub async fn call<'a, R: Clone, T, F: Future<Output = Reply<T>>>(
-        &'a self,
+    pub async fn call<R: Clone, T, F: Future<Output = Reply<T>>>(
+        &self,
         ghost: &str,
         request: R,
-        call: impl Fn(&'a Link, Request<R>) -> F,
+        call: impl Fn(Client, Request<R>) -> F,
     ) -> Result<T> {
-        let call = |link, message| {
-            call(link, Request::from_parts(MetadataMap::from_headers(trace::headers()), Default::default(), message))
+        let call = |link: &Link, message| {
+            call(
+                link.client(),
+                Request::from_parts(MetadataMap::from_headers(trace::headers()), Default::default(), message),
+            )
         };
         if let [only] = &self.all[..] {
             return Ok(call(only, request).await?.into_inner());

@@ -1,7 +1,6 @@
 //! The gRPC link to the crypto sidecar.
 
 mod links;
-mod streams;
 
 use std::{error::Error as _, fmt, path::Path, sync::Arc, time::Duration};
 
@@ -10,7 +9,7 @@ use links::Links;
 pub use links::{Address, Link};
 use serde_json::Value;
 use sotto_proto::{self as proto, RETRY_AFTER_MS, opening};
-pub use sotto_proto::{MAX_EVENTS_PER_OPEN, Purpose, StatusResponse as Status, Unopened};
+pub use sotto_proto::{MAX_EVENTS_PER_PEEK, StatusResponse as Status, Unopened};
 use tonic::Code;
 
 use crate::clock;
@@ -55,27 +54,61 @@ impl Error {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// How an `open` looks for keys and judges senders.
+/// How a call looks for keys and judges senders.
 #[derive(Clone, Copy)]
-pub struct Look<'a> {
+pub struct OpenOptions<'a> {
     /// With `synced_since`, it names that moment in every call that means it.
-    pub trigger: Option<&'a EventId>,
+    pub trigger: &'a EventId,
     pub synced_since: Timestamp,
-    pub purpose: Purpose,
     /// Zero for a last look.
     pub watch_for: Duration,
-    /// With it, an event that is authorised also prepares its room for the reply.
-    pub settings_version: Option<&'a str>,
 }
 
+impl OpenOptions<'_> {
+    fn of(self, ghost: &UserId, room: &RoomId) -> Option<proto::Opener> {
+        Some(proto::Opener {
+            ghost: ghost.to_string(),
+            room_id: room.to_string(),
+            synced_within_ms: age_ms(self.synced_since),
+            trigger: name_of(Some(self.trigger), self.synced_since),
+            watch_for_ms: self.watch_for.as_millis() as u64,
+        })
+    }
+}
+
+/// Nothing vouches for its sender.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Plaintext {
     pub event_type: String,
     pub content: Private<Value>,
     pub message_index: u32,
-    pub is_authorised: bool,
 }
 
-pub type Opening = std::result::Result<Plaintext, Unopened>;
+/// Plaintext that one ghost has tied to a current, trusted device of its sender. Only this module can make one.
+pub struct Authenticated {
+    ghost: UserId,
+    plaintext: Plaintext,
+}
+
+impl Authenticated {
+    pub fn ghost(&self) -> &UserId {
+        &self.ghost
+    }
+
+    pub fn plaintext(&self) -> &Plaintext {
+        &self.plaintext
+    }
+
+    #[cfg(test)]
+    pub fn assumed(ghost: UserId) -> Self {
+        Self {
+            ghost,
+            plaintext: Plaintext { event_type: String::new(), content: Private::default(), message_index: 0 },
+        }
+    }
+}
+
+pub type Opening<T = Plaintext> = std::result::Result<T, Unopened>;
 
 pub struct Audience<'a> {
     pub ghost: &'a UserId,
@@ -131,11 +164,7 @@ impl Sidecar {
     /// Returns the ghost's device ID.
     pub async fn provision(&self, ghost: &UserId) -> Result<String> {
         let request = proto::ProvisionRequest { ghost: ghost.to_string() };
-        Ok(self
-            .0
-            .call(ghost, request, |to, request| async move { to.client().provision(request).await })
-            .await?
-            .device_id)
+        Ok(self.0.call(ghost, request, async |mut client, request| client.provision(request).await).await?.device_id)
     }
 
     /// Of those that answer, unless none does.
@@ -155,34 +184,56 @@ impl Sidecar {
         merged.unwrap_or_else(|| Err(Error::malformed()))
     }
 
-    /// One opening for each event, in order.
-    pub async fn open(
+    /// Decrypts the events, to see whom they address. One opening for each, in order.
+    pub async fn peek(
         &self,
         ghost: &UserId,
         room: &RoomId,
         events: &[&Private<String>],
-        look: Look<'_>,
+        options: OpenOptions<'_>,
     ) -> Result<Vec<Opening>> {
-        let request = proto::OpenRequest {
-            ghost: ghost.to_string(),
-            room_id: room.to_string(),
+        let request = proto::PeekRequest {
+            opener: options.of(ghost, room),
             events: events.iter().map(|event| event.0.clone()).collect(),
-            synced_within_ms: age_ms(look.synced_since),
-            purpose: look.purpose.into(),
-            trigger: name_of(look.trigger, look.synced_since),
-            watch_for_ms: look.watch_for.as_millis() as u64,
-            settings_version: look.settings_version.map(Into::into),
         };
-        let openings = self.0.call(ghost, request, Link::open).await?.openings;
-        let openings: Vec<_> = openings.into_iter().map_while(read_opening).collect();
+        let openings =
+            self.0.call(ghost, request, async |mut client, request| client.peek(request).await).await?.openings;
+        let openings = Vec::from_iter(openings.into_iter().map_while(read_opening));
         if openings.len() == events.len() { Ok(openings) } else { Err(Error::malformed()) }
+    }
+
+    pub async fn authenticate(
+        &self,
+        ghost: &UserId,
+        room: &RoomId,
+        event: &Private<String>,
+        options: OpenOptions<'_>,
+    ) -> Result<Opening<Authenticated>> {
+        let request = proto::OpenRequest { opener: options.of(ghost, room), event: event.0.clone() };
+        let opening =
+            self.0.call(ghost, request, async |mut client, request| client.authenticate(request).await).await?;
+        let opening = read_opening(opening).ok_or_else(Error::malformed)?;
+        Ok(opening.map(|plaintext| Authenticated { ghost: ghost.clone(), plaintext }))
+    }
+
+    /// The sender is checked as for a prompt, but a key from the backup will do.
+    pub async fn open_quote(
+        &self,
+        ghost: &UserId,
+        room: &RoomId,
+        event: &Private<String>,
+        options: OpenOptions<'_>,
+    ) -> Result<Opening> {
+        let request = proto::OpenRequest { opener: options.of(ghost, room), event: event.0.clone() };
+        let opening = self.0.call(ghost, request, async |mut client, request| client.open_quote(request).await).await?;
+        read_opening(opening).ok_or_else(Error::malformed)
     }
 
     /// The encrypted bytes, and the `file` object that opens them, without its `url`.
     pub async fn seal_attachment(&self, bytes: Private<Vec<u8>>) -> Result<(Vec<u8>, Private<Value>)> {
         let request = proto::Attachment { data: bytes.0 };
         let sealed =
-            self.0.call("", request, |to, request| async move { to.client().seal_attachment(request).await }).await?;
+            self.0.call("", request, async |mut client, request| client.seal_attachment(request).await).await?;
         let file = serde_json::from_str(&sealed.file).map_err(|_| Error::malformed())?;
         Ok((sealed.data, Private(Value::Object(file))))
     }
@@ -191,10 +242,7 @@ impl Sidecar {
     pub async fn open_attachment(&self, data: Vec<u8>, file: &Private<Value>) -> Result<Private<Vec<u8>>> {
         let sealed = proto::SealedAttachment { data, file: file.0.to_string() };
         Ok(Private(
-            self.0
-                .call("", sealed, |to, request| async move { to.client().open_attachment(request).await })
-                .await?
-                .data,
+            self.0.call("", sealed, async |mut client, request| client.open_attachment(request).await).await?.data,
         ))
     }
 
@@ -202,9 +250,7 @@ impl Sidecar {
     pub fn prepare_room(&self, audience: Audience) {
         let (links, ghost, audience) = (self.0.clone(), audience.ghost.clone(), proto::Audience::from(audience));
         tokio::spawn(async move {
-            let _ = links
-                .call(&ghost, audience, |to, request| async move { to.client().prepare_room(request).await })
-                .await;
+            let _ = links.call(&ghost, audience, async |mut client, request| client.prepare_room(request).await).await;
         });
     }
 
@@ -212,7 +258,7 @@ impl Sidecar {
     pub async fn seal(&self, audience: Audience<'_>, message: &Private<Value>) -> Result<(Value, String)> {
         let (ghost, event_type, content) = (audience.ghost, "m.room.message".into(), message.0.to_string());
         let request = proto::SealRequest { audience: Some(audience.into()), event_type, content };
-        let sealed = self.0.call(ghost, request, Link::seal).await?;
+        let sealed = self.0.call(ghost, request, async |mut client, request| client.seal(request).await).await?;
         let content = serde_json::from_str(&sealed.content).map_err(|_| Error::malformed())?;
         Ok((Value::Object(content), sealed.device_id))
     }
@@ -221,9 +267,9 @@ impl Sidecar {
 fn read_opening(opening: proto::Opening) -> Option<Opening> {
     Some(match opening.result? {
         opening::Result::Unopened(reason) => Err(reason.try_into().ok()?),
-        opening::Result::Plaintext(proto::Plaintext { event_type, content, message_index, is_authorised }) => {
+        opening::Result::Plaintext(proto::Plaintext { event_type, content, message_index }) => {
             let content = Private(serde_json::from_str(&content).unwrap_or_default());
-            Ok(Plaintext { event_type, content, message_index, is_authorised })
+            Ok(Plaintext { event_type, content, message_index })
         }
     })
 }

@@ -5,18 +5,25 @@ use std::io::{Write, stdout};
 use tokio::task::spawn_blocking;
 
 use super::Metrics;
-use crate::ledger::Ledger;
+use crate::ledger::{Durable, Ledger, audit, upkeep};
 
 /// One replica writes for all. A record is deleted only after it has been written.
 pub async fn write_out(ledger: &Ledger, metrics: &Metrics) -> anyhow::Result<()> {
     while ledger.leads() {
-        let records = ledger.unwritten_audit().await?;
-        let Some((last, _)) = records.last() else { return Ok(()) };
-        let lines: String = records.iter().flat_map(|(_, record)| [record, "\n"]).collect();
-        // Whole lines are not held in a buffer.
-        spawn_blocking(move || stdout().write_all(lines.as_bytes())).await??;
-        ledger.audit_written(*last).await?;
-        records.iter().for_each(|(_, record)| metrics.count_audited(record));
+        let (ids, records): (Vec<_>, Vec<_>) = ledger.read(audit::unwritten()).await?.into_iter().unzip();
+        if records.is_empty() {
+            break;
+        }
+        print(&records, upkeep::probe(ledger).await?).await?;
+        audit::delete(ledger, &ids).await?;
+        records.iter().for_each(|record| metrics.count_audited(record));
     }
     Ok(())
+}
+
+/// No record may tell of a commit that a power cut could undo.
+async fn print(records: &[String], _committed: Durable) -> anyhow::Result<()> {
+    let lines = String::from_iter(records.iter().flat_map(|record| [record, "\n"]));
+    // Whole lines are not held in a buffer.
+    Ok(spawn_blocking(move || stdout().write_all(lines.as_bytes())).await??)
 }

@@ -12,7 +12,7 @@ use prometheus_client::{
 };
 use serde::Deserialize;
 
-use crate::{ledger::Waiting, model::Timestamp};
+use crate::{ledger::Backlog, model::Timestamp};
 
 type Labelled<M> = Family<Vec<(&'static str, String)>, M>;
 
@@ -29,6 +29,7 @@ pub struct Metrics {
     waiting: Labelled<Gauge>,
     oldest_seconds: Labelled<Gauge>,
     pub unready_ghosts: Gauge,
+    pub agents_down: Gauge,
     pub settings_valid: Gauge,
 }
 
@@ -59,6 +60,7 @@ impl Metrics {
                 "unready_ghosts",
                 "Ghosts that are not registered, or whose keys are not published",
             ),
+            agents_down: add(to, "agents_down", "Agents that did not respond to the latest try"),
             settings_valid: add(to, "settings_valid", "Whether the settings file was valid when it was last read"),
             job_seconds,
             registry,
@@ -106,10 +108,10 @@ impl Metrics {
         self.up.get_or_create(&vec![("neighbour", neighbour.into())]).set(is_up.into());
     }
 
-    pub fn set_backlog(&self, backlog: &[Waiting], now: Timestamp) {
+    pub fn set_backlog(&self, backlog: &[Backlog], now: Timestamp) {
         self.waiting.clear();
         self.oldest_seconds.clear();
-        for Waiting { state, count, oldest_at } in backlog {
+        for Backlog { state, count, oldest_at } in backlog {
             let labels = vec![("state", state.clone())];
             self.waiting.get_or_create(&labels).set(*count);
             self.oldest_seconds.get_or_create(&labels).set(now.since(*oldest_at).as_secs() as i64);

@@ -5,13 +5,13 @@ use std::{fs::File, path::Path};
 use anyhow::{Context, Result, ensure};
 use tempfile::NamedTempFile;
 
-use super::{Database, Sql, Value};
+use super::{Database, Durability, Locks, Sql, Value};
 use crate::sql;
 
 const ROWS_PER_READ: i64 = 1_024;
 
 impl Database {
-    /// Writes what it holds at one moment to a new, private file. It blocks, so it is for commands.
+    /// Writes what it holds at one moment to a new, private file.
     pub async fn back_up(&self, to: &Path) -> Result<()> {
         let name = self.schema.name;
         ensure!(!self.is_shared(), "the {name} is on PostgreSQL; back it up with `pg_dump`");
@@ -29,7 +29,7 @@ impl Database {
 
     /// Copies every row into `target`, in one transaction, and returns how many there were. Nobody else uses either.
     pub(super) async fn copy_into(&self, target: &Self) -> Result<u64> {
-        let (mut copy, mut copied) = (target.begin_alone().await?, 0);
+        let (mut copy, mut copied) = (target.begin(Locks::Everything, Durability::Durable).await?, 0);
         for table in self.schema.tables {
             // The first table has its one row from the start.
             if *table == self.schema.tables[0] {

@@ -2,27 +2,32 @@
 
 mod copy;
 mod database;
+mod liveness;
+mod pool;
 mod postgres;
-mod presence;
+mod query;
 mod relocate;
 mod schema;
 #[cfg(feature = "testing")]
 mod scratch;
 mod sqlite;
 mod statement;
+mod transaction;
 mod value;
 
 use std::path::PathBuf;
 
-pub use database::{Database, Turn};
-pub use presence::{ALIVE, Presence, Roll};
+pub use database::Database;
+pub use liveness::{ALIVE, Liveness, Roll};
+pub use query::{IntoQuery, Query};
 pub use schema::Schema;
 #[cfg(feature = "testing")]
 pub use scratch::scratch_database;
 use secrecy::{ExposeSecret, SecretString};
 pub use statement::Sql;
+pub use transaction::{Durability, Locks, Transaction};
 use url::Url;
-pub use value::{Parameter, Row, Value};
+pub use value::{Parameter, Row, Rows, Value};
 
 use crate::settings::{Form, Setting};
 
@@ -50,12 +55,9 @@ impl Setting for Location {
 /// After any of these, a commit may or may not have happened. None quotes a value.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// SQLite refused.
+    /// The database refused, or the connection broke.
     #[error("{0}")]
-    Sqlite(rusqlite::Error),
-    /// PostgreSQL refused, or the connection broke.
-    #[error("{0}")]
-    Postgres(sqlx::Error),
+    Driver(sqlx::Error),
     /// The connection was given up.
     #[error("the database does not answer")]
     NoAnswer,
@@ -64,15 +66,9 @@ pub enum Error {
     Damaged,
 }
 
-impl From<rusqlite::Error> for Error {
-    fn from(error: rusqlite::Error) -> Self {
-        Self::Sqlite(error)
-    }
-}
-
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
-        Self::Postgres(error)
+        Self::Driver(error)
     }
 }
 

@@ -8,7 +8,7 @@ use std::{
 use anyhow::{Context, Result, bail, ensure};
 use secrecy::ExposeSecret;
 
-use super::{Database, Location, Schema};
+use super::{Database, Location, Schema, pool::Mode};
 use crate::{
     files,
     settings::{self, Setting},
@@ -35,8 +35,8 @@ impl Schema {
         let draft = workshop.path().join("draft.sqlite");
         let stored = Location::Sqlite(backup.into());
         let source = async {
-            let source = Database::reader(&stored, self)?;
-            ensure!(self.applied(&source, &stored).await? > 0, "it is no {} of this Sotto's", self.name);
+            let source = Database::unconnected(&stored, self, Mode::ReadOnly);
+            ensure!(self.applied(&source).await? > 0, "it is no {} of this Sotto's", self.name);
             Ok(source)
         };
         source.await.with_context(|| self.cannot_open(&stored))?.back_up(&draft).await?;

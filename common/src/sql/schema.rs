@@ -3,13 +3,15 @@
 use anyhow::{Context, Result, bail, ensure};
 use bytes::Bytes;
 use sqlx::{
-    ConnectOptions, Connection,
+    Connection, Executor,
     migrate::{Migration, Migrator},
-    sqlite::SqliteConnectOptions,
 };
 
-use super::{Database, Location, postgres};
+use super::{ALIVE, Database, Location, pool::Mode, postgres, sqlite};
 use crate::sql;
+
+/// `VACUUM` holds a copy of the file in memory.
+const LARGEST_REWRITTEN_BYTES: u64 = 64 << 20;
 
 /// One of Sotto's two databases.
 pub struct Schema {
@@ -33,45 +35,54 @@ impl Schema {
         }
     }
 
-    pub(super) async fn check(&self, database: &Database, location: &Location) -> Result<()> {
-        let is_current = self.applied(database, location).await? == (self.migrations)(location).len();
+    pub(super) async fn check(&self, database: &Database) -> Result<()> {
+        let is_current = self.applied(database).await? == (self.migrations)(&database.pool.location).len();
         ensure!(is_current, "it is empty or from an older Sotto; `{} serve` brings it up to date", self.program);
         Ok(())
     }
 
     /// The caller holds SQLite's lock. On PostgreSQL the migrator takes its own.
-    pub(super) async fn bring_up_to_date(&'static self, location: &Location) -> Result<()> {
-        let (migrations, reader) = ((self.migrations)(location), Database::reader(location, self)?);
-        let applied = self.applied(&reader, location).await?;
+    pub(super) async fn bring_up_to_date(&self, database: &Database) -> Result<()> {
+        let location = &database.pool.location;
+        let migrations = (self.migrations)(location);
+        // Read first: a process that comes alive after this has migrated the database itself.
+        let is_in_use = database.is_shared() && !database.read::<(i64,)>(sql!(ALIVE)).await?.is_empty();
+        let applied = self.applied(database).await?;
         if applied == migrations.len() {
             return Ok(());
         }
-        if let (Location::Sqlite(path), Some(last)) = (location, migrations[..applied].last()) {
-            let copy = path.with_extension(format!("v{}.sqlite", last.version));
+        ensure!(!is_in_use, "an older {} is still using it; stop every replica, and then start this one", self.program);
+        let old_version = migrations[..applied].last().map(|last| last.version);
+        let migrator = Migrator::with_migrations(migrations);
+        let path = match location {
+            Location::Sqlite(path) => path,
+            Location::Postgres(url) => {
+                let mut connection = postgres::connect(url).await?;
+                connection.execute("SET statement_timeout = 0; SET enable_seqscan = on").await?;
+                return Ok(migrator.run(&mut connection).await?);
+            }
+        };
+        if let Some(version) = old_version {
+            let copy = path.with_extension(format!("v{version}.sqlite"));
             // One that is there already is from an upgrade that was interrupted.
             if !copy.exists() {
-                reader.back_up(&copy).await.context("cannot copy it before the upgrade")?;
+                database.back_up(&copy).await.context("cannot copy it before the upgrade")?;
             }
-            tracing::warn!(
-                "upgrading the {}; delete its copy {} once the upgrade has proved itself",
-                self.name,
-                copy.display()
-            );
+            let (name, copy) = (self.name, copy.display());
+            tracing::warn!("upgrading the {name}; delete its copy {copy} once the upgrade has proved itself");
         }
-        drop(reader);
-        let migrator = Migrator::with_migrations(migrations);
-        match location {
-            Location::Sqlite(path) => {
-                let mut connection = SqliteConnectOptions::new().filename(path).connect().await?;
-                migrator.run(&mut connection).await?;
-                Ok(connection.close().await?)
-            }
-            Location::Postgres(url) => Ok(migrator.run(&mut postgres::connect(url).await?).await?),
+        let mut connection = sqlite::connect(path, Mode::ReadWrite).await?;
+        migrator.run(&mut connection).await?;
+        if path.metadata()?.len() <= LARGEST_REWRITTEN_BYTES {
+            // Only a file that has been written with `auto_vacuum` can shrink.
+            connection.execute("VACUUM").await?;
         }
+        Ok(connection.close().await?)
     }
 
     /// How many of this version's migrations it has had.
-    pub(super) async fn applied(&self, database: &Database, location: &Location) -> Result<usize> {
+    pub(super) async fn applied(&self, database: &Database) -> Result<usize> {
+        let location = &database.pool.location;
         let has_history = match location {
             Location::Sqlite(_) => "SELECT 1 FROM sqlite_schema WHERE name = '_sqlx_migrations'",
             Location::Postgres(_) => "SELECT 1 WHERE to_regclass('_sqlx_migrations') IS NOT NULL",

@@ -5,7 +5,7 @@ use std::{borrow::Cow, fmt::Write};
 use super::Value;
 
 /// A few sizes only, so that each is prepared once. A homeserver that is busy gives 100 events at a time.
-const BATCH_SIZES: [usize; 4] = [100, 20, 4, 1];
+const BATCH_SIZES: [usize; 6] = [100, 20, 4, 3, 2, 1];
 
 /// Makes a [`Sql`](crate::sql::Sql) of a statement and its parameters `$1`, `$2` and so on.
 #[macro_export]
@@ -25,13 +25,29 @@ macro_rules! values {
 
 /// Its text is the program's own. Whatever comes from outside is a parameter.
 pub struct Sql {
-    /// In what the two dialects share.
+    /// In what the two dialects share, and PostgreSQL's row locks. It has no `$` but in its parameters.
     pub text: Cow<'static, str>,
     /// The first is `$1`.
     pub parameters: Vec<Value>,
 }
 
 impl Sql {
+    /// Their texts, renumbered so that they can be parts of one statement, and the parameters of that.
+    pub(super) fn share_parameters(statements: Vec<Self>) -> (Vec<String>, Vec<Value>) {
+        let mut shared = Vec::new();
+        let renumber = |Self { text, parameters }| {
+            let mut pieces = text.split('$');
+            let mut renumbered = pieces.next().unwrap_or_default().to_owned();
+            for piece in pieces {
+                let (number, rest) = piece.split_at(piece.bytes().take_while(u8::is_ascii_digit).count());
+                let _ = write!(renumbered, "${}{rest}", shared.len() + number.parse::<usize>().unwrap_or_default());
+            }
+            shared.extend(parameters);
+            renumbered
+        };
+        (statements.into_iter().map(renumber).collect(), shared)
+    }
+
     /// The statements that between them put each of `rows`, in order, where `template` has `{rows}`.
     pub fn batches(template: &str, rows: Vec<Vec<Value>>) -> impl Iterator<Item = Self> {
         let mut rows = rows.into_iter();

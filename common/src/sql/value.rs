@@ -72,16 +72,35 @@ pub trait Row: DeserializeOwned {}
 
 impl<T: DeserializeOwned> Row for T {}
 
+/// What a statement returned.
 #[derive(Default)]
-pub(super) struct Rows {
-    pub columns: Vec<String>,
-    pub values: Vec<Vec<Value>>,
-    pub changed: u64,
+pub struct Rows {
+    pub(super) columns: Vec<String>,
+    pub(super) values: Vec<Vec<Value>>,
+    pub(super) changed: u64,
 }
 
 impl Rows {
-    pub fn read<T: Row>(self) -> Result<Vec<T>> {
-        self.values.into_iter().map(|values| T::deserialize(OneRow(&self.columns, values))).collect()
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.values.len()
+    }
+
+    /// Each as its key, which must be readable, and as a whole, which need not be.
+    pub fn read_with_keys<K: Row, T: Row>(self) -> Result<Vec<(K, Option<T>)>> {
+        let read = |values: Vec<Value>| {
+            let key = K::deserialize(OneRow(&self.columns, values.clone()))?;
+            Ok((key, T::deserialize(OneRow(&self.columns, values)).ok()))
+        };
+        self.values.into_iter().map(read).collect()
+    }
+
+    pub(super) fn read<T: Row>(self) -> Result<Vec<T>> {
+        self.read_each().collect()
+    }
+
+    pub(super) fn read_each<T: Row>(self) -> impl Iterator<Item = Result<T>> {
+        self.values.into_iter().map(move |values| T::deserialize(OneRow(&self.columns, values)))
     }
 }
 
@@ -136,8 +155,13 @@ impl<'de> Deserializer<'de> for Value {
         visitor.visit_enum(variant.into_deserializer())
     }
 
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
+        let Self::Integer(Some(number)) = self else { return Err(Error::Damaged) };
+        visitor.visit_bool(number != 0)
+    }
+
     forward_to_deserialize_any! {
-        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit unit_struct
+        i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit unit_struct
         seq tuple tuple_struct map struct identifier ignored_any
     }
 }

@@ -4,7 +4,7 @@ use std::{env, path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 
-use sotto_common::{files, layout::Layout, link, listen, process, trace, walls::Walls};
+use sotto_common::{files, layout::Layout, link, listen, process, sandbox::Sandbox, trace};
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -31,7 +31,7 @@ pub async fn run(layout: &Layout, supervised: bool) -> Result<()> {
     files::create_private_dir(sockets)?;
     let certificates = ["SSL_CERT_FILE", "SSL_CERT_DIR"].into_iter().filter_map(env::var_os).map(PathBuf::from);
     let readable: Vec<_> = SYSTEM_FOLDERS.into_iter().map(PathBuf::from).chain(certificates).collect();
-    Walls { readable: &readable, hidden: &layout.0, writable: &[&folder, sockets] }.raise();
+    Sandbox { readable: &readable, hidden: &layout.0, writable: &[&folder, sockets] }.enter();
 
     let stop = process::stop_requested(supervised)?;
     let _traces = trace::start("sotto-crypto", config.shared.otlp_endpoint.as_ref())?;

@@ -94,7 +94,7 @@ impl Ghost {
     async fn secure(&self) -> Result<(), Fault> {
         if self.homeserver.account_data(DEFAULT_KEY).await?["key"] != self.secret_storage_key()?.key_id() {
             self.store_secrets().await?;
-        } else if self.surroundings.store.presence().is_some() {
+        } else if self.surroundings.store.liveness().is_some() {
             // Two sidecars that add to the list at once can lose one of the names.
             self.surroundings.roster.add(self.machine.user_id()).await?;
         }

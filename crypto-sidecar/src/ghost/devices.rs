@@ -3,8 +3,9 @@
 //! The machine's own tracking is left off. It would query everyone whom the ghost ever met after each
 //! restart, where this queries a user only when a mention or a seal depends on them.
 
-use std::time::Duration;
+use std::{num::NonZeroUsize, time::Duration};
 
+use lru::LruCache;
 use matrix_sdk_crypto::{LocalTrust, types::DeviceKeys};
 use ruma::{OwnedDeviceId, OwnedUserId, TransactionId, UserId, api::client::keys::get_keys::v3 as query};
 use tokio::time::Instant;
@@ -13,43 +14,112 @@ use super::{
     Ghost,
     identity::{key_in, master_key_of},
 };
-use crate::{config::DeviceTrust, fault::Fault, findings::Finding};
+use crate::{config::DeviceTrust, fault::Fault, findings::Finding, homeserver::Homeserver};
 
 /// Sync does not report every change, so even a quiet user is queried again after this.
 const CURRENT_FOR: Duration = Duration::from_secs(3600);
 const MAX_USERS_PER_QUERY: usize = 250;
+/// Forgetting a user costs one key query.
+const MAX_USERS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+
+/// Whose devices are known to be current.
+pub struct DeviceLists {
+    /// When each user's were queried, unless a change has been reported since.
+    current: LruCache<OwnedUserId, Instant>,
+    /// A query that began before the user's change, or before everyone's, may have missed it.
+    changed_at: LruCache<OwnedUserId, Instant>,
+    all_changed_at: Instant,
+}
+
+impl DeviceLists {
+    pub fn new() -> Self {
+        Self {
+            current: LruCache::sparse(MAX_USERS),
+            changed_at: LruCache::sparse(MAX_USERS),
+            all_changed_at: Instant::now(),
+        }
+    }
+
+    pub fn is_current(&mut self, user: &UserId) -> bool {
+        self.current.get(user).is_some_and(|at| at.elapsed() < CURRENT_FOR)
+    }
+
+    pub fn note_change(&mut self, user: &UserId) {
+        self.current.pop(user);
+        self.changed_at.put(user.to_owned(), Instant::now());
+    }
+
+    pub fn forget_all(&mut self) {
+        *self = Self::new();
+    }
+
+    /// Has the user queried again, unless that was done at `moment` or later.
+    pub fn require_query_since(&mut self, user: &UserId, moment: Instant) {
+        if self.current.peek(user).is_some_and(|queried| *queried < moment) {
+            self.note_change(user);
+        }
+    }
+
+    /// Whether a query that began then says the latest that is known of the user.
+    fn is_latest(&self, user: &UserId, began: Instant) -> bool {
+        let later = [self.changed_at.peek(user), self.current.peek(user), Some(&self.all_changed_at)];
+        later.into_iter().flatten().all(|at| *at <= began)
+    }
+}
+
+/// The response to one key query.
+pub struct Queried {
+    users: Vec<OwnedUserId>,
+    began: Instant,
+    response: query::Response,
+}
+
+impl Queried {
+    pub async fn of(homeserver: &Homeserver, users: &[OwnedUserId]) -> Result<Vec<Self>, Fault> {
+        let mut all = Vec::new();
+        for users in users.chunks(MAX_USERS_PER_QUERY) {
+            let began = Instant::now();
+            let response = homeserver.query_keys(&Vec::from_iter(users.iter().map(AsRef::as_ref))).await?;
+            all.push(Self { users: users.into(), began, response });
+        }
+        Ok(all)
+    }
+
+    /// Those whose homeserver did not answer.
+    pub fn unreachable(&self) -> impl Iterator<Item = &OwnedUserId> {
+        self.users.iter().filter(|user| self.response.failures.contains_key(user.server_name().as_str()))
+    }
+}
 
 impl Ghost {
     /// Queries those of `users` whose devices may have changed. Sync first, to learn who they are.
     pub async fn refresh_devices(&mut self, users: &[&UserId]) -> Result<(), Fault> {
-        let mut is_current = |user: &UserId| self.current.get(user).is_some_and(|at| at.elapsed() < CURRENT_FOR);
-        let stale: Vec<_> = users.iter().copied().filter(|user| !is_current(user)).collect();
-        for users in stale.chunks(MAX_USERS_PER_QUERY) {
-            self.query_devices(users).await?;
+        let stale =
+            Vec::from_iter(users.iter().filter(|user| !self.devices.is_current(user)).map(|user| (*user).to_owned()));
+        for queried in Queried::of(&self.homeserver, &stale).await? {
+            self.take_in_devices(queried).await?;
         }
         Ok(())
     }
 
-    /// Whether the user's devices were queried at `moment` or later.
-    pub fn queried_since(&self, user: &UserId, moment: Instant) -> bool {
-        self.current.peek(user).is_some_and(|queried| *queried >= moment)
-    }
-
-    async fn query_devices(&mut self, users: &[&UserId]) -> Result<(), Fault> {
-        let began = Instant::now();
-        let mut response = self.homeserver.query_keys(users).await?;
-        let failures = response.failures.clone();
-        let answered: Vec<_> =
-            users.iter().filter(|user| !failures.contains_key(user.server_name().as_str())).collect();
+    /// Returns the users whose devices are now current.
+    pub async fn take_in_devices(
+        &mut self,
+        Queried { users, began, mut response }: Queried,
+    ) -> Result<Vec<OwnedUserId>, Fault> {
+        let mut answered = users;
+        answered.retain(|user| {
+            !response.failures.contains_key(user.server_name().as_str()) && self.devices.is_latest(user, began)
+        });
         // Anyone else's devices would be stored without being judged.
-        let was_answered = |user: &OwnedUserId| answered.iter().any(|answered| **answered == user);
+        let was_answered = |user: &OwnedUserId| answered.contains(user);
         response.device_keys.retain(|user, _| was_answered(user));
         for keys in [&mut response.master_keys, &mut response.self_signing_keys, &mut response.user_signing_keys] {
             keys.retain(|user, _| was_answered(user));
         }
         for user in &answered {
             // A user who is left out has no devices, and the machine forgets only those of users who are named.
-            response.device_keys.entry((**user).to_owned()).or_default();
+            response.device_keys.entry(user.clone()).or_default();
         }
 
         for user in &answered {
@@ -73,11 +143,11 @@ impl Ghost {
             self.machine.mark_request_as_sent(&TransactionId::new(), &without).await?;
         }
         self.machine.mark_request_as_sent(&TransactionId::new(), &response).await?;
-        for user in answered {
+        for user in &answered {
             self.judge_devices(user).await?;
-            self.current.put((*user).to_owned(), began);
+            self.devices.current.put(user.clone(), began);
         }
-        Ok(())
+        Ok(answered)
     }
 
     /// Marks the devices that are not trusted. The machine then withholds keys from them, and tells them so.

@@ -28,7 +28,7 @@ const FEWEST_ONE_TIME_KEYS: u32 = 25;
 /// Past this many pages a flooded inbox yields to the ghost's other work, and is taken up again.
 const MAX_PAGES_PER_DRAIN: usize = 100;
 /// The machine takes every key; `open` judges its sender, and only when that matters.
-const DECRYPT_ALL: DecryptionSettings =
+pub const DECRYPT_ALL: DecryptionSettings =
     DecryptionSettings { sender_device_trust_requirement: TrustRequirement::Untrusted };
 
 /// A sync's result, and when its request began.
@@ -109,7 +109,7 @@ impl Ghost {
         let (to_device, mut e2ee) = (synced.extensions.to_device, synced.extensions.e2ee);
 
         if synced.started_over {
-            self.current.clear();
+            self.devices.forget_all();
             // A ghost that has only just been loaded was checked then.
             if self.reconciled_at.elapsed() > FRESHNESS {
                 self.chores.check_standing_soon();
@@ -117,7 +117,7 @@ impl Ghost {
         }
         for user in e2ee.device_lists.changed.iter().chain(&e2ee.device_lists.left) {
             if let Ok(user) = <&UserId>::try_from(user.as_str()) {
-                self.current.pop(user);
+                self.devices.note_change(user);
                 if user == self.machine.user_id() {
                     self.chores.check_standing_soon();
                 }

@@ -9,6 +9,7 @@ mod open;
 mod owner;
 mod provision;
 mod recovery;
+mod remote;
 mod repair;
 mod seal;
 mod verification;
@@ -18,10 +19,10 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 pub use identity::identity;
 use lru::LruCache;
 use matrix_sdk_crypto::OlmMachine;
-pub use open::{OpenEvents, Opening};
+pub use open::{OpenOptions, Opening, Purpose};
 pub use owner::{Condition, Handle};
 pub use recovery::{Recovered, recover, reset};
-use ruma::{OwnedRoomId, OwnedUserId};
+use ruma::OwnedRoomId;
 pub use seal::{Audience, SealEvent};
 use sotto_common::homeserver::Transport;
 use sotto_proto::KeyLanded;
@@ -37,8 +38,6 @@ use crate::{
 /// How old a read of members or devices may be when it is relied on.
 pub const FRESHNESS: Duration = Duration::from_secs(5);
 
-/// Forgetting a user costs one key query.
-const MAX_CURRENT_USERS: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 /// Forgetting a room costs one new Megolm session.
 const MAX_ROOMS: NonZeroUsize = NonZeroUsize::new(4_096).unwrap();
 /// A watcher that falls further behind is cut off, and then retries everything.
@@ -72,8 +71,7 @@ struct Ghost {
     homeserver: Homeserver,
     inbox: inbox::Inbox,
     awaited: awaited::Awaited,
-    /// When each user's devices were queried, unless a change has been reported since.
-    current: LruCache<OwnedUserId, Instant>,
+    devices: devices::DeviceLists,
     rooms: LruCache<OwnedRoomId, seal::Room>,
     reconciled_at: Instant,
     chores: backup::Chores,
@@ -90,7 +88,7 @@ impl Ghost {
             homeserver,
             inbox: Default::default(),
             awaited: Default::default(),
-            current: LruCache::sparse(MAX_CURRENT_USERS),
+            devices: devices::DeviceLists::new(),
             rooms: LruCache::sparse(MAX_ROOMS),
             reconciled_at: Instant::now(),
             chores: Default::default(),

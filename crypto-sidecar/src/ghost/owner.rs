@@ -1,6 +1,6 @@
 //! The one task that owns a ghost. Calls queue here, so a caller that goes away interrupts nothing.
 
-use std::{sync::Arc, time::Duration};
+use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
 use ruma::{OwnedDeviceId, OwnedUserId};
@@ -11,10 +11,15 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 
-use super::{Audience, Ghost, OpenEvents, Opening, SealEvent, Surroundings};
+use super::{
+    Audience, Ghost, OpenOptions, Opening, Purpose, SealEvent, Surroundings,
+    remote::{Asked, Halt},
+};
 use crate::fault::Fault;
 
 const MAX_QUEUED_CALLS: usize = 1_024;
+/// For one call. It needs two, and more only while its users keep changing their devices.
+const MAX_FETCHES: usize = 8;
 /// A stopped ghost looks again this often, in case the operator has mended the homeserver.
 const RECHECK_STOPPED: Duration = Duration::from_secs(30);
 
@@ -74,24 +79,57 @@ impl Handle {
         .await
     }
 
-    pub async fn open(&self, events: OpenEvents) -> Result<Vec<Opening>, Fault> {
-        self.call(true, |ghost| ghost.open(events).boxed()).await
+    pub async fn peek(&self, options: OpenOptions, events: Vec<String>) -> Result<Vec<Opening>, Fault> {
+        self.call(true, |ghost| async move { ghost.peek(&options, &events).await }.boxed()).await
+    }
+
+    pub async fn authenticate(&self, options: OpenOptions, event: String, purpose: Purpose) -> Result<Opening, Fault> {
+        self.call_with_fetches((options, event, purpose), |ghost, (options, event, purpose), asked| {
+            ghost.authenticate(options, event, *purpose, asked).boxed()
+        })
+        .await
     }
 
     pub async fn prepare(&self, audience: Audience) -> Result<(), Fault> {
-        self.call(true, |ghost| async move { ghost.prepare(&audience).await.map(drop) }.boxed()).await
-    }
-
-    pub async fn expect_seal(self, audience: Audience) -> Result<(), Fault> {
-        self.call(true, |ghost| async move { ghost.expect_seal(&audience).await }.boxed()).await
+        self.call_with_fetches(audience, |ghost, audience, asked| ghost.prepare(audience, asked).boxed()).await
     }
 
     pub async fn seal(&self, event: SealEvent) -> Result<SealResponse, Fault> {
-        self.call(true, |ghost| ghost.seal(event).boxed()).await
+        self.call_with_fetches(event, |ghost, event, asked| ghost.seal(event, asked).boxed()).await
     }
 
     pub async fn verify(&self, user: OwnedUserId, next: Move) -> Result<VerifyResponse, Fault> {
         self.call(true, move |ghost| async move { ghost.verify(&user, next).await }.boxed()).await
+    }
+
+    /// Makes the fetches that `work` needs here, in the caller's task, while the owner serves others.
+    async fn call_with_fetches<R: Send + Sync + 'static, T: Send + 'static>(
+        &self,
+        request: R,
+        work: for<'a> fn(&'a mut Ghost, &'a R, &'a mut Asked) -> BoxFuture<'a, Result<T, Halt>>,
+    ) -> Result<T, Fault> {
+        let request = Arc::new(request);
+        let (mut asked, mut fetched) = (Asked::default(), None);
+        for _ in 0..MAX_FETCHES {
+            let request = request.clone();
+            let round = self.call(true, move |ghost| {
+                Box::pin(async move {
+                    if let Some(fetched) = fetched {
+                        ghost.take_in_fetched(fetched, &mut asked).await?;
+                    }
+                    match work(ghost, &request, &mut asked).await {
+                        Ok(done) => Ok(ControlFlow::Break(done)),
+                        Err(Halt::Needs(fetch)) => Ok(ControlFlow::Continue((fetch, ghost.homeserver.clone(), asked))),
+                        Err(Halt::Fault(fault)) => Err(fault),
+                    }
+                })
+            });
+            (fetched, asked) = match round.await? {
+                ControlFlow::Break(done) => return Ok(done),
+                ControlFlow::Continue((fetch, homeserver, asked)) => (Some(fetch.run(&homeserver).await?), asked),
+            };
+        }
+        Err(Fault::Busy)
     }
 
     async fn call<T: Send + 'static>(
@@ -212,7 +250,7 @@ impl Owner {
 
     /// The ghost, brought up first if need be.
     async fn ghost(&mut self) -> Result<&mut Ghost, Fault> {
-        let absences = self.surroundings.store.presence().map_or(0, |presence| presence.roll().borrow().absences);
+        let absences = self.surroundings.store.liveness().map_or(0, |liveness| liveness.roll().borrow().absences);
         // Another sidecar may have had it meanwhile.
         if std::mem::replace(&mut self.absences, absences) != absences {
             self.unload();

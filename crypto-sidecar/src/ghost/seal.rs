@@ -12,7 +12,10 @@ use ruma::{
 use sotto_proto::SealResponse;
 use tokio::time::Instant;
 
-use super::{FRESHNESS, Ghost, ago};
+use super::{
+    FRESHNESS, Ghost, ago,
+    remote::{Asked, Halt},
+};
 use crate::{
     fault::Fault,
     homeserver::{Member, Membership},
@@ -58,10 +61,10 @@ struct Settings {
 }
 
 impl Ghost {
-    pub async fn seal(&mut self, event: SealEvent) -> Result<SealResponse, Fault> {
+    pub async fn seal(&mut self, event: &SealEvent, asked: &mut Asked) -> Result<SealResponse, Halt> {
         sotto_common::fail_point("seal").await;
         let room = &event.audience.room;
-        let (recipients, settings) = self.prepare(&event.audience).await?;
+        let (recipients, settings) = self.recipients(&event.audience, asked).await?;
         self.rooms.peek_mut(room).into_iter().for_each(|room| room.reads_since_a_seal = 0);
         // Always, and last: the machine panics if it has to encrypt with a session that is spent.
         for share in self.machine.share_room_key(room, recipients.iter().map(AsRef::as_ref), settings).await? {
@@ -79,13 +82,14 @@ impl Ghost {
                 device_id: self.machine.device_id().into(),
             }),
             Err(MegolmError::Store(error)) => Err(error.into()),
-            Err(_) => Err(Fault::Store("a Megolm operation did not complete".into())),
+            Err(_) => Err(Fault::Store("a Megolm operation did not complete".into()).into()),
         }
     }
 
-    pub async fn expect_seal(&mut self, audience: &Audience) -> Result<(), Fault> {
+    /// Does the slow part of a seal ahead of time.
+    pub async fn prepare(&mut self, audience: &Audience, asked: &mut Asked) -> Result<(), Halt> {
         if self.reads_since_a_seal(&audience.room) < MAX_READS_AHEAD {
-            self.prepare(audience).await?;
+            self.recipients(audience, asked).await?;
         }
         Ok(())
     }
@@ -95,7 +99,11 @@ impl Ghost {
     }
 
     /// Who gets the key and under which settings, by a read that is fresh enough for `audience`.
-    pub async fn prepare(&mut self, audience: &Audience) -> Result<(Vec<OwnedUserId>, EncryptionSettings), Fault> {
+    async fn recipients(
+        &mut self,
+        audience: &Audience,
+        asked: &mut Asked,
+    ) -> Result<(Vec<OwnedUserId>, EncryptionSettings), Halt> {
         let since = audience.triggered_at.max(ago(FRESHNESS));
         let summary = |room: &Room| (room.recipients.keys().cloned().collect(), room.settings.megolm.clone());
         if let Some(room) = self.rooms.get(&audience.room)
@@ -104,7 +112,7 @@ impl Ghost {
         {
             return Ok(summary(room));
         }
-        let room = self.read_room(audience, since).await?;
+        let room = self.read_room(audience, since, asked).await?;
         // Of a room that is not in memory, nothing says who holds the stored session or that the store is
         // its newest copy. And the machine would keep a session under the rotation that it began with.
         if self.rooms.peek(&audience.room).map(Room::rotation) != Some(room.rotation()) {
@@ -115,7 +123,7 @@ impl Ghost {
         Ok(prepared)
     }
 
-    async fn read_room(&mut self, audience: &Audience, since: Instant) -> Result<Room, Fault> {
+    async fn read_room(&mut self, audience: &Audience, since: Instant, asked: &mut Asked) -> Result<Room, Halt> {
         self.sync_since(since).await?;
         // A read is as old as its oldest part.
         let read_at = self.inbox.drained_at().unwrap_or(since);
@@ -150,20 +158,16 @@ impl Ghost {
             let known_event = previous.and_then(|room| room.recipients.get(&member.user));
             let unreported = is_invited(member) || known_event != Some(&member.event_id);
             newcomers.extend(unreported.then_some(&*member.user));
-            if unreported && !self.queried_since(&member.user, read_at) {
-                self.current.pop(&member.user);
+            if unreported && !asked.answered.contains(&member.user) {
+                self.devices.require_query_since(&member.user, read_at);
             }
         }
         let unreachable = self.replace_restored_sessions(&newcomers).await?;
         // As anyone with no usable session, they get no key now. The next read tries again.
         members.retain(|member| !unreachable.iter().any(|server| server == member.user.server_name()));
         let users: Vec<&UserId> = members.iter().map(|member| &*member.user).collect();
-        self.refresh_devices(&users).await?;
-
-        if let Some((id, wanted)) = self.machine.get_missing_sessions(users.into_iter()).await? {
-            let claimed = self.homeserver.claim_keys(&wanted).await?;
-            self.machine.mark_request_as_sent(&id, &claimed).await?;
-        }
+        self.need_devices(&users, asked).await?;
+        self.need_sessions(&users, asked).await?;
         let recipients = members.into_iter().map(|member| (member.user, member.event_id)).collect();
         let reads_since_a_seal = self.reads_since_a_seal(&audience.room) + 1;
         Ok(Room { read_at, recipients, settings, reads_since_a_seal })

@@ -72,7 +72,7 @@ impl Ghost {
         if self.surroundings.config.shared.namespace.contains(user.as_str()) {
             return Err(Fault::Refused("name a person, not a ghost"));
         }
-        self.current.pop(user);
+        self.devices.note_change(user);
         self.refresh_devices(&[user]).await?;
         let identity = self.machine.get_identity(user, None).await?.and_then(|identity| identity.other());
         let identity = identity
@@ -112,7 +112,7 @@ impl Ghost {
 
     /// It counts once the homeserver shows the ghost's signature on the person's identity.
     async fn conclude_verification(&mut self, user: &UserId) -> Result<Stage, Fault> {
-        self.current.pop(user);
+        self.devices.note_change(user);
         self.refresh_devices(&[user]).await?;
         match self.machine.get_identity(user, None).await? {
             Some(identity) if identity.is_verified() => Ok(Stage::Verified),

@@ -13,36 +13,39 @@ use axum::{
     http::{HeaderMap, header::CONTENT_TYPE},
     routing::get,
 };
-use futures_util::{StreamExt, TryStreamExt, future::ready, stream::BoxStream};
+use futures_util::{StreamExt, future::ready, stream::BoxStream};
 use metrics::Metrics;
 use registry::Registry;
 use ruma::{OwnedRoomId, RoomId, serde::Raw};
 use sotto_common::{
-    link, process,
+    link, listen, process,
     trace::{self, Parent},
 };
 use sotto_proto::{
-    self as proto, MAX_EVENTS_PER_OPEN, MAX_MESSAGE_BYTES, RETRY_AFTER_MS,
+    self as proto, MAX_EVENTS_PER_PEEK, MAX_MESSAGE_BYTES, RETRY_AFTER_MS,
     crypto_server::{Crypto, CryptoServer},
     opening,
 };
 use tokio::{
     net::{TcpListener, UnixListener},
+    sync::Semaphore,
     time::Instant,
 };
 use tokio_stream::wrappers::{BroadcastStream, UnixListenerStream};
+use tokio_util::sync::CancellationToken;
 use tonic::{
-    Code, Request, Response, Status, Streaming,
+    Code, Request, Response, Status,
     transport::{Server, ServerTlsConfig, server::TcpIncoming},
 };
 use triggers::Triggers;
 
 use crate::{
     fault::Fault,
-    ghost::{Audience, Handle, OpenEvents, SealEvent, Surroundings},
+    ghost::{Audience, Handle, OpenOptions, Opening, Purpose, SealEvent, Surroundings},
 };
 
 const LONGEST_WATCH: Duration = Duration::from_secs(600);
+const FILES_AT_ONCE: usize = 2;
 
 pub enum Listener {
     Socket(UnixListener),
@@ -58,13 +61,17 @@ pub async fn serve(
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let registry = Arc::new(Registry::new(surroundings));
-    let service =
-        Service { registry: registry.clone(), metrics: Metrics::new().into(), triggers: Triggers::new().into() };
+    let service = Service {
+        registry: registry.clone(),
+        metrics: Metrics::new().into(),
+        triggers: Triggers::new().into(),
+        file_slots: Semaphore::new(FILES_AT_ONCE).into(),
+    };
     if let Some(listener) = metrics_listener {
         let service = service.clone();
         let metrics =
             async move || ([(CONTENT_TYPE, process::OPENMETRICS)], service.metrics.render(service.registry.status()));
-        tokio::spawn(axum::serve(listener, Router::new().route("/metrics", get(metrics))).into_future());
+        tokio::spawn(listen::serve(listener, Router::new().route("/metrics", get(metrics)), CancellationToken::new()));
     }
     let service = CryptoServer::new(service).max_decoding_message_size(MAX_MESSAGE_BYTES);
     let serve = async {
@@ -92,16 +99,14 @@ struct Service {
     registry: Arc<Registry>,
     metrics: Arc<Metrics>,
     triggers: Arc<Triggers>,
+    file_slots: Arc<Semaphore>,
 }
 
 type Reply<T> = Result<Response<T>, Status>;
-type Replies<T> = BoxStream<'static, Result<T, Status>>;
 
 #[tonic::async_trait]
 impl Crypto for Service {
-    type OpenStream = Replies<proto::OpenResponse>;
-    type SealStream = Replies<proto::SealResponse>;
-    type WatchKeysStream = Replies<proto::KeyLanded>;
+    type WatchKeysStream = BoxStream<'static, Result<proto::KeyLanded, Status>>;
 
     async fn provision(&self, request: Request<proto::ProvisionRequest>) -> Reply<proto::ProvisionResponse> {
         let device = self
@@ -110,8 +115,22 @@ impl Crypto for Service {
         Ok(Response::new(proto::ProvisionResponse { device_id: device.into() }))
     }
 
-    async fn open(&self, requests: Request<Streaming<proto::OpenRequest>>) -> Reply<Self::OpenStream> {
-        Ok(self.answer_each(requests, Self::open_events))
+    async fn peek(&self, request: Request<proto::PeekRequest>) -> Reply<proto::PeekResponse> {
+        let (metadata, _, proto::PeekRequest { opener, events }) = request.into_parts();
+        if events.len() > MAX_EVENTS_PER_PEEK {
+            return Err(Status::invalid_argument(format!("peek at {MAX_EVENTS_PER_PEEK} events at most")));
+        }
+        let (ghost, options) = self.opener(opener.unwrap_or_default())?;
+        let openings = self.on("open", metadata.as_ref(), ghost.peek(options, events)).await?;
+        Ok(Response::new(proto::PeekResponse { openings: openings.into_iter().map(on_the_wire).collect() }))
+    }
+
+    async fn authenticate(&self, request: Request<proto::OpenRequest>) -> Reply<proto::Opening> {
+        self.open(request, Purpose::Request).await
+    }
+
+    async fn open_quote(&self, request: Request<proto::OpenRequest>) -> Reply<proto::Opening> {
+        self.open(request, Purpose::Quote).await
     }
 
     async fn watch_keys(&self, _: Request<proto::WatchKeysRequest>) -> Reply<Self::WatchKeysStream> {
@@ -127,16 +146,22 @@ impl Crypto for Service {
         Ok(Response::new(proto::PrepareRoomResponse {}))
     }
 
-    async fn seal(&self, requests: Request<Streaming<proto::SealRequest>>) -> Reply<Self::SealStream> {
-        Ok(self.answer_each(requests, Self::seal_event))
+    async fn seal(&self, request: Request<proto::SealRequest>) -> Reply<proto::SealResponse> {
+        let (metadata, _, proto::SealRequest { audience, event_type, content }) = request.into_parts();
+        let (ghost, audience) = self.audience(audience.unwrap_or_default())?;
+        let content = serde_json::from_str::<serde_json::Map<_, _>>(&content)
+            .and_then(|object| Raw::new(&object))
+            .map_err(|_| Status::invalid_argument("the content is not a JSON object"))?;
+        let event = SealEvent { audience, event_type, content: content.cast_unchecked() };
+        Ok(Response::new(self.on("seal", metadata.as_ref(), ghost.seal(event)).await?))
     }
 
     async fn seal_attachment(&self, request: Request<proto::Attachment>) -> Reply<proto::SealedAttachment> {
-        off_thread(|| attachments::seal(request.into_inner())).await
+        self.off_thread(|| attachments::seal(request.into_inner())).await
     }
 
     async fn open_attachment(&self, request: Request<proto::SealedAttachment>) -> Reply<proto::Attachment> {
-        off_thread(|| attachments::open(request.into_inner())).await
+        self.off_thread(|| attachments::open(request.into_inner())).await
     }
 
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
@@ -145,57 +170,11 @@ impl Crypto for Service {
 }
 
 impl Service {
-    fn answer_each<Q: 'static, A, F: Future<Output = Result<A, Status>> + Send + 'static>(
-        &self,
-        requests: Request<Streaming<Q>>,
-        answer: fn(Self, Arc<HeaderMap>, Q) -> F,
-    ) -> Response<Replies<A>> {
-        let (metadata, _, requests) = requests.into_parts();
-        let (service, headers) = (self.clone(), Arc::new(metadata.into_headers()));
-        Response::new(requests.and_then(move |request| answer(service.clone(), headers.clone(), request)).boxed())
-    }
-
-    async fn open_events(
-        self,
-        headers: Arc<HeaderMap>,
-        request: proto::OpenRequest,
-    ) -> Result<proto::OpenResponse, Status> {
-        if request.events.len() > MAX_EVENTS_PER_OPEN {
-            return Err(Status::invalid_argument(format!("open at most {MAX_EVENTS_PER_OPEN} events at once")));
-        }
-        let purpose = request.purpose.try_into().map_err(|_| Status::invalid_argument("unknown purpose"))?;
-        let (room, synced_since) =
-            (room_id(&request.room_id)?, self.triggers.date(request.trigger, request.synced_within_ms));
-        let watch_for = Duration::from_millis(request.watch_for_ms).min(LONGEST_WATCH);
-        let events = OpenEvents { room: room.clone(), events: request.events, synced_since, purpose, watch_for };
-        let ghost = self.registry.ghost(&request.ghost)?;
-        let openings = self.on("open", &headers, ghost.open(events)).await?;
-        if let Some(settings_version) = request.settings_version
-            && openings.iter().flatten().any(|plaintext| plaintext.is_authorised)
-        {
-            let audience = Audience { room, triggered_at: synced_since, settings_version };
-            // A failure here is met again by the seal.
-            tokio::spawn(async move { self.on("prepare", &headers, ghost.expect_seal(audience)).await });
-        }
-        let openings = openings.into_iter().map(|opening| {
-            let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
-            proto::Opening { result: Some(result) }
-        });
-        Ok(proto::OpenResponse { openings: openings.collect() })
-    }
-
-    async fn seal_event(
-        self,
-        headers: Arc<HeaderMap>,
-        request: proto::SealRequest,
-    ) -> Result<proto::SealResponse, Status> {
-        let proto::SealRequest { audience, event_type, content } = request;
-        let (ghost, audience) = self.audience(audience.unwrap_or_default())?;
-        let content = serde_json::from_str::<serde_json::Map<_, _>>(&content)
-            .and_then(|object| Raw::new(&object))
-            .map_err(|_| Status::invalid_argument("the content is not a JSON object"))?;
-        self.on("seal", &headers, ghost.seal(SealEvent { audience, event_type, content: content.cast_unchecked() }))
-            .await
+    async fn open(&self, request: Request<proto::OpenRequest>, purpose: Purpose) -> Reply<proto::Opening> {
+        let (metadata, _, proto::OpenRequest { opener, event }) = request.into_parts();
+        let (ghost, options) = self.opener(opener.unwrap_or_default())?;
+        let opening = self.on("open", metadata.as_ref(), ghost.authenticate(options, event, purpose)).await?;
+        Ok(Response::new(on_the_wire(opening)))
     }
 
     async fn on<T>(
@@ -210,6 +189,22 @@ impl Service {
         result
     }
 
+    /// Megabytes of cipher work would hold up every ghost. The work copies its file, so few run at once.
+    async fn off_thread<T: Send + 'static>(&self, work: impl FnOnce() -> Option<T> + Send + 'static) -> Reply<T> {
+        let _turn = self.file_slots.acquire().await;
+        let done = tokio::task::spawn_blocking(work).await.ok().flatten();
+        done.map(Response::new).ok_or_else(|| Status::invalid_argument("the file does not match its key and hash"))
+    }
+
+    fn opener(&self, opener: proto::Opener) -> Result<(Handle, OpenOptions), Status> {
+        let options = OpenOptions {
+            room: room_id(&opener.room_id)?,
+            synced_since: self.triggers.date(opener.trigger, opener.synced_within_ms),
+            watch_for: Duration::from_millis(opener.watch_for_ms).min(LONGEST_WATCH),
+        };
+        Ok((self.registry.ghost(&opener.ghost)?, options))
+    }
+
     fn audience(&self, audience: proto::Audience) -> Result<(Handle, Audience), Status> {
         let proto::Audience { ghost, room_id: room, trigger_age_ms, settings_version, trigger } = audience;
         let triggered_at = self.triggers.date(trigger, trigger_age_ms);
@@ -217,10 +212,9 @@ impl Service {
     }
 }
 
-/// Megabytes of cipher work would hold up every ghost.
-async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> Option<T> + Send + 'static) -> Reply<T> {
-    let done = tokio::task::spawn_blocking(work).await.ok().flatten();
-    done.map(Response::new).ok_or_else(|| Status::invalid_argument("the file does not match its key and hash"))
+fn on_the_wire(opening: Opening) -> proto::Opening {
+    let result = opening.map_or_else(|why| opening::Result::Unopened(why.into()), opening::Result::Plaintext);
+    proto::Opening { result: Some(result) }
 }
 
 fn room_id(text: &str) -> Result<OwnedRoomId, Status> {

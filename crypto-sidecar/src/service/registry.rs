@@ -64,8 +64,8 @@ impl Registry {
 
     /// Resolves when the sidecar is cut off from its key store.
     pub fn absence(&self) -> impl Future<Output = ()> + use<> {
-        let presence = self.surroundings.store.presence();
-        let watched = presence.map(|presence| (presence.roll().borrow().alive.is_empty(), presence.next_absence()));
+        let liveness = self.surroundings.store.liveness();
+        let watched = liveness.map(|liveness| (liveness.roll().borrow().alive.is_empty(), liveness.next_absence()));
         async {
             match watched {
                 Some((true, _)) => {}

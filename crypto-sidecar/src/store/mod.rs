@@ -17,7 +17,7 @@ pub use recovery_key::RecoveryKey;
 use ruma::{SecondsSinceUnixEpoch, UserId};
 use sotto_common::{
     files,
-    sql::{self, ALIVE, Database, Location, Presence, Schema},
+    sql::{self, ALIVE, Database, Durability, Liveness, Location, Locks, Schema},
 };
 pub use store_key::{create_store_key, rotate_store_key};
 
@@ -69,8 +69,8 @@ impl KeyStore {
         Ok(store)
     }
 
-    pub fn presence(&self) -> Option<&Presence> {
-        self.vault.database.presence()
+    pub fn liveness(&self) -> Option<&Liveness> {
+        self.vault.database.liveness()
     }
 
     /// Whether no ghost has keys.
@@ -103,17 +103,17 @@ impl KeyStore {
             DO UPDATE SET owner = $3, epoch = sotto_devices.epoch + 1
             WHERE COALESCE(sotto_devices.owner, $3) = $3 OR sotto_devices.owner NOT IN ({alive}) RETURNING device, epoch"
         );
-        let mut turn = database.begin().await?;
+        let mut transaction = database.begin(Locks::None, Durability::Lazy).await?;
         let taken =
-            turn.all(sql!(take, rand::random_range(1..i64::MAX), ghost.as_str(), database.process)).await?.pop();
-        turn.commit_lazily().await?;
+            transaction.all(sql!(take, rand::random_range(1..i64::MAX), ghost.as_str(), database.process)).await?.pop();
+        transaction.commit().await?;
         Ok(taken.map(|(device, epoch)| GhostStore::new(Records::new(self.vault.clone(), device, epoch))))
     }
 
     /// Lets any sidecar have the ghost.
     pub async fn release(&self, ghost: &UserId) -> sql::Result<()> {
         let release = "UPDATE sotto_devices SET owner = NULL WHERE ghost_mxid = $1 AND owner = $2";
-        if self.presence().is_some() {
+        if self.liveness().is_some() {
             self.write(sql!(release, ghost.as_str(), self.vault.database.process)).await?;
         }
         Ok(())
@@ -151,8 +151,9 @@ impl KeyStore {
     }
 
     async fn write(&self, sql: sql::Sql) -> sql::Result<u64> {
-        let mut turn = self.vault.database.begin().await?;
-        let changed = turn.run(sql).await?;
-        turn.commit().await.map(|()| changed)
+        let mut transaction = self.vault.database.begin(Locks::None, Durability::Durable).await?;
+        let changed = transaction.run(sql).await?;
+        transaction.commit().await?;
+        Ok(changed)
     }
 }

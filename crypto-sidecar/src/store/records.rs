@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io, sync::Arc};
 use bytes::Bytes;
 use matrix_sdk_crypto::{CryptoStoreError, store::Result};
 use serde::{Serialize, de::DeserializeOwned};
-use sotto_common::sql::{self, Sql};
+use sotto_common::sql::{self, Durability, Locks, Sql};
 use strum::IntoStaticStr;
 
 use super::Vault;
@@ -195,7 +195,7 @@ impl Records {
         records.map(|(sealed, backed_up)| Ok((self.open(sealed)?, backed_up))).collect()
     }
 
-    async fn read<T: sql::Row>(&mut self, select: Sql) -> Result<Vec<T>> {
+    async fn read<T: sql::Row + 'static>(&mut self, select: Sql) -> Result<Vec<T>> {
         self.check()?;
         let rows = self.vault.database.read(select).await;
         self.has_failed = rows.is_err();
@@ -210,20 +210,15 @@ impl Records {
         self.has_failed = true;
         let (database, failed) = (&self.vault.database, io::Error::other::<sql::Error>);
         // The row's lock makes a takeover wait for this commit, or this see the takeover.
-        let lock = if database.is_shared() { "FOR SHARE" } else { "" };
-        let fence = sql!(
-            format!("SELECT 1 FROM sotto_devices WHERE device = $1 AND epoch = $2 {lock}"),
-            self.device,
-            self.epoch
-        );
-        let mut turn = database.begin().await.map_err(failed)?;
-        if turn.all::<(i64,)>(fence).await.map_err(failed)?.is_empty() {
+        let fence =
+            sql!("SELECT 1 FROM sotto_devices WHERE device = $1 AND epoch = $2 FOR SHARE", self.device, self.epoch);
+        let durability = if is_needed { Durability::Durable } else { Durability::Lazy };
+        let mut transaction = database.begin(Locks::None, durability).await.map_err(failed)?;
+        if transaction.all::<(i64,)>(fence).await.map_err(failed)?.is_empty() {
             return Err(io::Error::other("another sidecar has taken the ghost over").into());
         }
-        for statement in statements {
-            turn.run(statement).await.map_err(failed)?;
-        }
-        if is_needed { turn.commit().await } else { turn.commit_tentatively().await }.map_err(failed)?;
+        statements.into_iter().for_each(|statement| transaction.defer(statement));
+        transaction.commit().await.map_err(failed)?;
         self.has_failed = false;
         Ok(())
     }

@@ -6,7 +6,10 @@ use anyhow::{Context, Result, bail};
 use bytes::Bytes;
 use matrix_sdk_store_encryption::StoreCipher;
 use secrecy::{ExposeSecret, ExposeSecretMut, SecretBox, zeroize::Zeroizing};
-use sotto_common::{files, sql::Database};
+use sotto_common::{
+    files,
+    sql::{Database, Durability, Locks},
+};
 
 use super::KeyStore;
 
@@ -20,14 +23,17 @@ type StoreKey = SecretBox<[u8; 32]>;
 
 pub(super) async fn unlock(database: &Database, folder: &Path) -> Result<StoreCipher> {
     let (path, next) = (folder.join(KEY_FILE), folder.join(NEXT_KEY_FILE));
-    let mut turn = database.begin_alone().await?;
-    let stored: Vec<(Bytes,)> = turn.all(sql!("SELECT cipher FROM sotto_key_store WHERE cipher IS NOT NULL")).await?;
+    let mut transaction = database.begin(Locks::Everything, Durability::Durable).await?;
+    let stored: Vec<(Bytes,)> =
+        transaction.all(sql!("SELECT cipher FROM sotto_key_store WHERE cipher IS NOT NULL")).await?;
     let Some((sealed,)) = stored.first() else {
         let (key, cipher) = (read_or_create(&path)?, StoreCipher::new()?);
-        turn.run(sql!("UPDATE sotto_key_store SET cipher = $1", cipher.export_with_key(key.expose_secret())?)).await?;
-        return Ok(turn.commit().await.map(|()| cipher)?);
+        transaction
+            .run(sql!("UPDATE sotto_key_store SET cipher = $1", cipher.export_with_key(key.expose_secret())?))
+            .await?;
+        return Ok(transaction.commit().await.map(|()| cipher)?);
     };
-    turn.commit().await?;
+    transaction.commit().await?;
     let open = |key: StoreKey| StoreCipher::import_with_key(key.expose_secret(), sealed).ok();
     if let Some(cipher) = read(&next)?.and_then(open) {
         return Ok(fs::rename(next, path).map(|()| cipher)?);

@@ -218,7 +218,7 @@ pub async fn fetch(link: &Link, agent: &Agent) -> Result<Card> {
             }
         }
         let is_python = frameworks::encodes_files_twice(response.headers());
-        let json = match http::read_json(response, MAX_CARD_BYTES).await {
+        let json = match http::read_json(response, MAX_CARD_BYTES, None, FETCH_TIMEOUT).await {
             Ok(json) => link.overhear(&json).to_owned(),
             Err(failure) if failure.end == JobEnd::ResponseTooLarge => return Err(unusable("it is over 1 MiB")),
             Err(failure) => return Err(unreachable(failure)),

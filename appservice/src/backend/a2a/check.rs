@@ -5,6 +5,7 @@ use url::Url;
 use super::{A2a, dialect::Call};
 use crate::{
     backend::{Finding, Request, Task},
+    memory::Allowance,
     model::{UserId, failure::Failure, job::JobEnd},
 };
 
@@ -53,7 +54,8 @@ impl A2a {
     async fn probe(&self, endpoint: &Url) -> Result<(), Failure> {
         let asker: UserId =
             "@sotto-doctor:invalid".parse().map_err(|error| Failure::new(JobEnd::CardUnusable, error))?;
-        let task = Task { id: &uuid::Uuid::from_u128(rand::random()).to_string(), asker: &asker };
+        let allowance = &Allowance::unshared(asker.clone());
+        let task = Task { id: &uuid::Uuid::from_u128(rand::random()).to_string(), asker: &asker, allowance };
         match self.ask(Call::Get { task, history_length: Some(0) }, endpoint).await {
             Err(failure)
                 if !matches!(failure.end, JobEnd::TaskLost | JobEnd::AgentRefused | JobEnd::ExtensionRequired) =>

@@ -7,7 +7,8 @@ use url::Url;
 
 use super::A2a;
 use crate::{
-    backend::{Request, Task},
+    backend::{Request, Task, http::with_json},
+    memory::{Allowance, Reservation},
     model::{UserId, file::File},
 };
 
@@ -31,6 +32,8 @@ pub enum Call<'a> {
         request: &'a Request,
         task_id: Option<&'a str>,
         streams: bool,
+        /// The request's, which moves into the body.
+        reserved: Option<Reservation>,
     },
     Get {
         task: Task<'a>,
@@ -41,7 +44,7 @@ pub enum Call<'a> {
 }
 
 impl Call<'_> {
-    pub fn request(&self, agent: &A2a, endpoint: &Url) -> RequestBuilder {
+    pub fn request(&mut self, agent: &A2a, endpoint: &Url) -> RequestBuilder {
         let dialect = agent.card.dialect;
         let mut request =
             if dialect.is_rest { self.over_rest(agent, endpoint) } else { self.over_json_rpc(agent, endpoint) };
@@ -56,7 +59,7 @@ impl Call<'_> {
             .header(USER_HEADER, self.asker().as_bytes())
     }
 
-    fn over_json_rpc(&self, agent: &A2a, endpoint: &Url) -> RequestBuilder {
+    fn over_json_rpc(&mut self, agent: &A2a, endpoint: &Url) -> RequestBuilder {
         let (method, legacy_method) = match self {
             Self::Send { streams: false, .. } => ("SendMessage", "message/send"),
             Self::Send { streams: true, .. } => ("SendStreamingMessage", "message/stream"),
@@ -73,11 +76,13 @@ impl Call<'_> {
             params["tenant"] = json!(tenant);
         }
         let method = if agent.card.dialect.is_legacy { legacy_method } else { method };
-        let body = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
-        agent.link.request(Method::POST, endpoint.clone()).json(&body)
+        let mut body = json!({ "jsonrpc": "2.0", "id": 1, "method": method });
+        body["params"] = params;
+        let reserved = if let Self::Send { reserved, .. } = self { reserved.take() } else { None };
+        with_json(agent.link.request(Method::POST, endpoint.clone()), &body, reserved)
     }
 
-    fn over_rest(&self, agent: &A2a, endpoint: &Url) -> RequestBuilder {
+    fn over_rest(&mut self, agent: &A2a, endpoint: &Url) -> RequestBuilder {
         let at = |method: Method, resource: &[&str]| {
             let mut url = endpoint.clone();
             if let Ok(mut path) = url.path_segments_mut() {
@@ -87,15 +92,22 @@ impl Call<'_> {
             agent.link.request(method, url)
         };
         match self {
-            Self::Send { request, task_id, streams } => {
-                at(Method::POST, &[if *streams { "message:stream" } else { "message:send" }])
-                    .json(&sending(agent, request, *task_id))
+            Self::Send { request, task_id, streams, reserved } => {
+                let to = at(Method::POST, &[if *streams { "message:stream" } else { "message:send" }]);
+                with_json(to, &sending(agent, request, *task_id), reserved.take())
             }
             Self::Get { task, history_length } => {
                 at(Method::GET, &["tasks", task.id]).query(&[("historyLength", history_length)])
             }
             Self::Subscribe(task) => at(Method::POST, &["tasks", &format!("{}:subscribe", task.id)]).json(&json!({})),
             Self::Cancel(task) => at(Method::POST, &["tasks", &format!("{}:cancel", task.id)]).json(&json!({})),
+        }
+    }
+
+    pub fn allowance(&self) -> &Allowance {
+        match self {
+            Self::Send { request, .. } => &request.allowance,
+            Self::Get { task, .. } | Self::Subscribe(task) | Self::Cancel(task) => task.allowance,
         }
     }
 

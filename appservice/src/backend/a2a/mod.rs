@@ -16,9 +16,9 @@ use async_trait::async_trait;
 use card::Card;
 #[cfg(any(test, feature = "fuzzing"))]
 pub use card::read_card;
-use dialect::Call;
+use dialect::{Call, Dialect};
 use futures_util::{StreamExt, stream};
-use reqwest::{Method, Response, StatusCode};
+use reqwest::{Method, RequestBuilder, Response, StatusCode};
 use sotto_common::body;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
@@ -27,10 +27,11 @@ use tokio::{
 use url::Url;
 
 use super::{
-    Backend, Finding, Profile, Request, Result, Task, Updates,
+    Backend, Finding, Profile, Request, Result, SendPermit, Task, Updates,
     http::{self, MAX_RESPONSE_BYTES, within},
     link::Link,
 };
+use crate::memory::{Allowance, off_thread_if_large};
 use crate::model::{
     agent::Agent,
     failure::Failure,
@@ -38,7 +39,7 @@ use crate::model::{
     update::{Change, Status, TaskState, Update},
 };
 
-/// For the start of the response to a poll or a cancel. Some servers hold a cancel open until the task ends.
+/// The longest silence in the response to a poll or a cancel. Some servers hold a cancel open until the task ends.
 const PROMPT_RESPONSE: Duration = Duration::from_secs(10);
 /// A message with no task should be the whole stream. One that stays open is given this long to show otherwise.
 const SECOND_MESSAGE_WITHIN: Duration = Duration::from_secs(3);
@@ -54,6 +55,12 @@ pub struct A2a {
     stream_slots: Arc<Semaphore>,
 }
 
+/// What the reader of a response must know of its call.
+struct Expected {
+    is_about_task: bool,
+    allowance: Allowance,
+}
+
 impl A2a {
     pub(super) async fn connect(link: Link, agent: &Agent, stream_slots: Arc<Semaphore>) -> Result<Self> {
         let card = card::fetch(&link, agent).await?;
@@ -61,26 +68,40 @@ impl A2a {
         Ok(Self { card, link: Arc::new(link), extensions, request_timeout: agent.timeouts.request, stream_slots })
     }
 
-    async fn send(&self, request: &Request, task_id: Option<&str>) -> Result<Updates> {
-        let slot = self.stream_slot();
-        let call = Call::Send { request, task_id, streams: slot.is_some() };
-        let updates = within(self.request_timeout, self.open(&call, slot)).await;
-        let updates = updates.map_err(|failure| self.with_what_is_missing(failure, request))?;
+    async fn send(&self, mut request: Request, task_id: Option<&str>) -> Result<Updates> {
+        let (slot, reserved) = (self.stream_slot(), request.reserved.take());
+        let sending = self
+            .prepare(Call::Send { request: &request, task_id, streams: slot.is_some(), reserved }, &self.card.endpoint);
+        // The body has its own copy, and the agent may think for minutes.
+        request.files.iter_mut().for_each(|file| file.bytes.0 = Vec::new());
+        let updates = within(self.request_timeout, self.open(sending, slot)).await;
+        let updates = updates.map_err(|failure| self.with_what_is_missing(failure, &request))?;
         Ok(completed_by_a_message(updates))
     }
 
+    fn prepare(&self, mut call: Call, endpoint: &Url) -> (RequestBuilder, Expected) {
+        let expected =
+            Expected { is_about_task: !matches!(call, Call::Send { .. }), allowance: call.allowance().clone() };
+        (call.request(self, endpoint), expected)
+    }
+
     /// Waits for the first event, so that a refusal is told apart from trouble later on.
-    async fn open(&self, call: &Call<'_>, slot: Option<OwnedSemaphorePermit>) -> Result<Updates> {
-        let response = self.request(call, &self.card.endpoint).await?;
+    async fn open(
+        &self,
+        (request, expected): (RequestBuilder, Expected),
+        slot: Option<OwnedSemaphorePermit>,
+    ) -> Result<Updates> {
+        let response = self.link.send(request).await?;
         if !http::is_event_stream(&response) {
-            return Ok(stream::iter([Ok(self.read(response, call).await?)]).boxed());
+            return Ok(stream::iter([Ok(self.read(response, &expected).await?)]).boxed());
         }
         let (link, dialect) = (self.link.clone(), self.card.dialect);
         let read = move |json: Result<String>| {
             let _held_with_the_stream = &slot;
-            wire::read(link.overhear(&json?), dialect)
+            let link = link.clone();
+            async move { parse(json?, &link, dialect).await }
         };
-        let mut updates = http::json_events(response).map(read).boxed();
+        let mut updates = http::json_events(response, expected.allowance).then(read).boxed();
         match updates.next().await.ok_or_else(|| Failure::lost("the stream was empty"))? {
             Err(failure) if failure.end != JobEnd::ResponseUnreadable => Err(failure),
             first => Ok(stream::iter([first]).chain(updates).boxed()),
@@ -88,24 +109,21 @@ impl A2a {
     }
 
     async fn ask(&self, call: Call<'_>, endpoint: &Url) -> Result<Update> {
-        let response = within(PROMPT_RESPONSE, self.request(&call, endpoint)).await?;
-        within(self.request_timeout, self.read(response, &call)).await
+        let (request, expected) = self.prepare(call, endpoint);
+        let response = within(PROMPT_RESPONSE, self.link.send(request)).await?;
+        within(self.request_timeout, self.read(response, &expected)).await
     }
 
-    async fn request(&self, call: &Call<'_>, endpoint: &Url) -> Result<Response> {
-        self.link.send(call.request(self, endpoint)).await
-    }
-
-    async fn read(&self, response: Response, call: &Call<'_>) -> Result<Update> {
+    async fn read(&self, response: Response, Expected { is_about_task, allowance }: &Expected) -> Result<Update> {
         let status = response.status();
-        let body = http::read_json(response, MAX_RESPONSE_BYTES).await;
+        let patience = if *is_about_task { PROMPT_RESPONSE } else { self.request_timeout };
+        let body = http::read_json(response, MAX_RESPONSE_BYTES, Some(allowance), patience).await;
         let Some(by_status) = http::failure_of(status) else {
-            return wire::read(self.link.overhear(&body?), self.card.dialect);
+            return parse(body?, &self.link, self.card.dialect).await;
         };
         let body = body.unwrap_or_default();
         let by_body = wire::error_in(self.link.overhear(&body));
-        let is_about_task = matches!(call, Call::Get { .. } | Call::Cancel(_) | Call::Subscribe(_));
-        let is_task_missing = is_about_task && status == StatusCode::NOT_FOUND && self.card.dialect.is_rest;
+        let is_task_missing = *is_about_task && status == StatusCode::NOT_FOUND && self.card.dialect.is_rest;
         Err(match (by_status.end, by_body) {
             (JobEnd::AgentRefused, Some(by_body)) => by_body,
             (JobEnd::WrongAddress, Some(by_body)) if by_body.end == JobEnd::TaskLost => by_body,
@@ -131,16 +149,19 @@ impl Backend for A2a {
         body::read_capped(response, MAX_ICON_BYTES).await.ok().map(Into::into)
     }
 
-    async fn start(&self, request: &Request) -> Result<Updates> {
+    async fn start(&self, request: Request, _: SendPermit) -> Result<Updates> {
         self.send(request, None).await
     }
 
-    async fn answer(&self, task_id: &str, request: &Request) -> Result<Updates> {
+    async fn answer(&self, task_id: &str, request: Request, _: SendPermit) -> Result<Updates> {
         self.send(request, Some(task_id)).await
     }
 
     async fn resume(&self, task: Task<'_>) -> Option<Updates> {
-        within(PROMPT_RESPONSE, self.open(&Call::Subscribe(task), Some(self.stream_slot()?))).await.ok()
+        let slot = self.stream_slot()?;
+        within(PROMPT_RESPONSE, self.open(self.prepare(Call::Subscribe(task), &self.card.endpoint), Some(slot)))
+            .await
+            .ok()
     }
 
     async fn poll(&self, task: Task<'_>) -> Result<Update> {
@@ -152,13 +173,18 @@ impl Backend for A2a {
         }
     }
 
-    async fn cancel(&self, task: Task<'_>) -> Result<Update> {
+    async fn cancel(&self, task: Task<'_>, _: SendPermit) -> Result<Update> {
         self.ask(Call::Cancel(task), &self.card.endpoint).await
     }
 
     async fn check(&self) -> Vec<Finding> {
         self.findings().await
     }
+}
+
+async fn parse(json: String, link: &Link, dialect: Dialect) -> Result<Update> {
+    link.overhear(&json);
+    off_thread_if_large(json.len(), move || wire::read(&json, dialect)).await
 }
 
 /// A response that has messages and no task is complete when it ends, which this then says.
@@ -202,5 +228,5 @@ fn completed_by_a_message(updates: Updates) -> Updates {
 
 #[cfg(any(test, feature = "fuzzing"))]
 pub fn read_response(json: &str) -> Result<Update> {
-    wire::read(json, dialect::Dialect::default())
+    wire::read(json, Dialect::default())
 }

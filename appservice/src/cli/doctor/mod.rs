@@ -1,7 +1,7 @@
 //! `sotto doctor`: follows the path of an answer, and gives each failure its remedy.
 
+mod dependencies;
 mod files;
-mod neighbours;
 
 use std::fmt::Display;
 
@@ -51,7 +51,7 @@ pub async fn run(report: Report) -> Result<()> {
         Ok(config) => {
             checks.add("settings", Ok("valid".into()));
             files::check(&mut checks, &layout, &config).await;
-            neighbours::check(&mut checks, &layout, &config).await?;
+            dependencies::check(&mut checks, &layout, &config).await?;
         }
         Err(error) => {
             _ = checks.add("settings", Err(problem(error, "mend those lines; `sotto settings` describes every key")))

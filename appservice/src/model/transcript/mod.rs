@@ -211,7 +211,12 @@ impl Transcript {
     }
 
     pub fn has_spoken(&self) -> bool {
-        self.measured_bytes + self.unmeasured_bytes > 0
+        self.size() > 0
+    }
+
+    /// The bytes that it keeps, or somewhat more.
+    pub fn size(&self) -> usize {
+        self.measured_bytes + self.unmeasured_bytes
     }
 
     /// Whether a poll may know more than the stream has told.

@@ -164,8 +164,9 @@ impl Site {
 
     /// Waits until every envelope and job has ended.
     pub async fn settled(&self) {
-        self.until(async || self.sotto.ledger("SELECT CAST(used_slots AS TEXT) FROM bridge_ledger").await == [["0"]])
-            .await;
+        let live = "SELECT state FROM bridge_encrypted_intake WHERE terminal_reason IS NULL
+            UNION ALL SELECT state FROM bridge_delegations WHERE ended_at IS NULL LIMIT 1";
+        self.until(async || self.sotto.ledger(live).await.is_empty()).await;
     }
 
     /// A figure means nothing if the work behind it was refused.

@@ -49,7 +49,7 @@ impl Turn {
 }
 
 fn present<T>(show: impl FnOnce(Presentation) -> T) -> T {
-    show(Presentation::new(None, &FilePolicy::default()))
+    show(Presentation::new(None, &FilePolicy::default(), false))
 }
 
 fn text_of(bodies: &[Body]) -> String {

@@ -1,0 +1,36 @@
+//! Finds what a cancel is for, and carries it out.
+
+use sotto_common::sql::IntoQuery;
+
+use crate::{
+    ledger::{Query, Transaction, cancel_requests, envelopes, jobs},
+    model::{EventId, RoomId, event::Origin},
+    policy::{
+        Rules,
+        cancels::{self, Target},
+    },
+    retry::RetryReason,
+};
+
+pub fn target(room: &RoomId, event: &EventId) -> Query<Target> {
+    let reads = (jobs::open_behind(room, event), envelopes::live_among(room, &[event]), Query::ready(event.clone()));
+    reads.into_query().map(|(jobs, mut envelopes, event)| Target {
+        event,
+        jobs,
+        envelope_sender: envelopes.pop().map(|envelope| envelope.sender_mxid),
+    })
+}
+
+/// Returns whether `event` stands for anything that can be cancelled.
+pub(super) async fn request(
+    transaction: &mut Transaction<'_>,
+    rules: &Rules,
+    origin: &Origin,
+    event: &EventId,
+) -> Result<bool, RetryReason> {
+    let read = (target(&origin.room, event), cancel_requests::count(&origin.room, &origin.sender));
+    let (target, waiting) = transaction.read(read).await?;
+    let is_cancellable = target.asker().is_some();
+    transaction.apply(cancels::request(origin, target, waiting, rules, transaction.now)?);
+    Ok(is_cancellable)
+}

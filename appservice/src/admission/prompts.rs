@@ -1,0 +1,74 @@
+//! Admits a prompt.
+
+use sotto_common::sql::IntoQuery;
+
+use super::Request;
+use crate::{
+    ledger::{Query, Transaction, capacity, events, jobs, rooms},
+    model::{Timestamp, UserId, event::Origin, message::Said},
+    policy::{
+        Rules,
+        admission::{Admission, FreeSlots, PromptFacts, Subject, job_buckets},
+        notices,
+        routing::{Addressed, Routed},
+    },
+    retry::RetryReason,
+};
+
+pub async fn admit(
+    transaction: &mut Transaction<'_>,
+    rules: &Rules,
+    request: &Request,
+    said: &Said,
+    targets: &[(UserId, Addressed)],
+    start_at: Timestamp,
+) -> Result<(), RetryReason> {
+    let (Routed { origin, relation, .. }, now) = (request.routed(), transaction.now);
+    let original = match &relation.replaces {
+        Some(original) => transaction.read(events::tombstone(&origin.room, original)).await?,
+        None => None,
+    };
+    let Some(subject) = Subject::of(origin, relation, original) else { return Ok(()) };
+    let counts = |(ghost, how): &&(UserId, Addressed)| request.counts_for(ghost) || *how == Addressed::WhileAbsent;
+    let targets = Vec::from_iter(targets.iter().filter(counts).cloned());
+
+    let buckets = job_buckets(origin, &rules.limits).map(|bucket| bucket.name);
+    let buckets = capacity::buckets(buckets.into_iter().chain(notices::bucket_names(origin)));
+    let read = (rooms::facts(&origin.room), facts(origin, &subject, &targets, now), buckets);
+    let (room, facts, levels) = transaction.read(read).await?;
+    transaction.buckets.learn(levels);
+
+    let admission = Admission {
+        origin,
+        subject: &subject,
+        room: &room,
+        facts: &facts,
+        free: FreeSlots::new(&room, capacity::used_in_all(transaction), &rules.limits),
+        buckets: &mut transaction.buckets,
+        rules,
+        start_at,
+        now,
+    };
+    let effects = admission.decide(said, &targets)?;
+    transaction.apply(notices::owed_welcome(&room, rules, now));
+    transaction.apply(effects);
+    Ok(())
+}
+
+fn facts(origin: &Origin, subject: &Subject, targets: &[(UserId, Addressed)], now: Timestamp) -> Query<PromptFacts> {
+    let conversations = Vec::from_iter(targets.iter().map(|(ghost, _)| subject.mention(origin, ghost).conversation()));
+    let reads = (
+        events::arrival(&origin.event),
+        jobs::ghosts_handling(&subject.event),
+        jobs::awaiting_input_from(&origin.room, &origin.sender),
+        jobs::conversations(&conversations),
+        capacity::budgets(&origin.room, now),
+    );
+    reads.into_query().map(|(arrival, handled_by, questions, conversations, budgets)| PromptFacts {
+        arrival,
+        handled_by,
+        questions,
+        conversations,
+        budgets,
+    })
+}

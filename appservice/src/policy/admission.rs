@@ -1,0 +1,337 @@
+//! Decides what a prompt becomes for each ghost: a job, a refusal, or the answer to a question.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use super::{
+    Rules,
+    job::{self, Answering, JobPlan},
+    notices::{self, Purpose},
+    routing::Addressed,
+};
+use crate::model::{
+    EventId, Timestamp, UserId,
+    agent::Agent,
+    catalogue,
+    effect::Effect,
+    event::{Origin, Tombstone},
+    job::{Arrival, IllegalTransition, Job, JobEnd, JobSnapshot, JobState, Mention, Prompt, Transition, Turn},
+    limits::{Bucket, Buckets, Limits},
+    message::{Relation, Said},
+    outbox::Draft,
+    outgoing::{Content, Kind},
+    placeholder::Placeholder,
+    room::RoomFacts,
+};
+
+/// Mention-free messages in a row, which is how a loop with another bot looks. A pause starts the count again.
+const MAX_FOLLOW_UPS: i64 = 50;
+const PAUSE_ENDS_FOLLOW_UPS: Duration = Duration::from_mins(10);
+
+/// Which bound leaves no slot for one more envelope or job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Full {
+    Room,
+    Global,
+}
+
+/// The slots that are free under each bound.
+#[derive(Clone, Copy)]
+pub struct FreeSlots {
+    pub in_room: i64,
+    pub in_all: i64,
+}
+
+impl FreeSlots {
+    pub fn new(room: &RoomFacts, used_in_all: i64, limits: &Limits) -> Self {
+        Self {
+            in_room: i64::from(limits.room_capacity) - room.used_slots,
+            in_all: i64::from(limits.global_capacity) - used_in_all,
+        }
+    }
+
+    pub fn full(self) -> Option<Full> {
+        (self.in_room <= 0).then_some(Full::Room).or((self.in_all <= 0).then_some(Full::Global))
+    }
+}
+
+/// The message that a prompt counts as. An edit counts as its original, so that it runs nothing again.
+pub struct Subject {
+    pub event: EventId,
+    pub thread: Option<EventId>,
+    quotes: Option<EventId>,
+    is_unknown: bool,
+}
+
+impl Subject {
+    /// `None` for an edit of someone else's message, or of an edit.
+    pub fn of(origin: &Origin, relation: &Relation, original: Option<Tombstone>) -> Option<Self> {
+        let (Some(event), Some(original)) = (&relation.replaces, original) else {
+            return Some(Self {
+                event: origin.event.clone(),
+                thread: relation.thread.clone(),
+                quotes: relation.replies_to.clone(),
+                is_unknown: relation.replaces.is_some(),
+            });
+        };
+        (original.sender_mxid == origin.sender && original.replaces.is_none()).then(|| Self {
+            event: event.clone(),
+            thread: original.thread_root,
+            quotes: original.replies_to,
+            is_unknown: false,
+        })
+    }
+
+    pub fn mention(&self, origin: &Origin, ghost: &UserId) -> Mention {
+        Mention { matrix_event_id: self.event.clone(), ..origin.mention(ghost, self.thread.as_ref()) }
+    }
+}
+
+#[derive(Clone, Default, Deserialize)]
+pub struct ConversationFacts {
+    pub conversation: String,
+    pub live_jobs: i64,
+    /// These two are of its latest job.
+    pub follow_ups: Option<i64>,
+    pub ended_at: Option<Timestamp>,
+}
+
+#[derive(Default)]
+pub struct PromptFacts {
+    /// The event's place in the order of arrival.
+    pub arrival: i64,
+    /// The ghosts for which the subject is a job or a control already.
+    pub handled_by: Vec<UserId>,
+    /// The jobs in the room that wait for the sender's answer.
+    pub questions: Vec<JobSnapshot>,
+    pub conversations: Vec<ConversationFacts>,
+    /// What the room has used today of each ghost's budget.
+    pub budgets: Vec<(UserId, i64)>,
+}
+
+pub struct Admission<'a> {
+    pub origin: &'a Origin,
+    pub subject: &'a Subject,
+    pub room: &'a RoomFacts,
+    pub facts: &'a PromptFacts,
+    pub free: FreeSlots,
+    pub buckets: &'a mut Buckets,
+    pub rules: &'a Rules,
+    /// When a job that has none ahead of it may start.
+    pub start_at: Timestamp,
+    pub now: Timestamp,
+}
+
+/// Why nothing in the event counts, whatever it says.
+pub fn refuse_event(origin: &Origin, room: &RoomFacts, limits: &Limits, now: Timestamp) -> Option<JobEnd> {
+    if origin.arrived_as == Arrival::Clear && room.encrypted_since.is_some() {
+        Some(JobEnd::ClearInEncryptedRoom)
+    } else if origin.sent_at + limits.retention < now {
+        Some(JobEnd::TooOld)
+    } else if origin.sent_at.min(origin.received_at) < room.restored_at {
+        Some(JobEnd::BeforeRestore)
+    } else {
+        None
+    }
+}
+
+/// The checks that are made at admission and again before the call.
+pub fn vet<'a>(
+    mention: &Mention,
+    agent: Option<&'a Agent>,
+    limits: &Limits,
+    now: Timestamp,
+) -> Result<&'a Agent, JobEnd> {
+    let agent = agent.ok_or(JobEnd::AgentRemoved)?;
+    agent.policy.takes(&mention.sender_mxid, &mention.room_id, mention.arrived_as)?;
+    if mention.written_at() + limits.max_prompt_age < now { Err(JobEnd::Stale) } else { Ok(agent) }
+}
+
+/// The sender's and the room's.
+pub fn job_buckets(origin: &Origin, limits: &Limits) -> [Bucket; 2] {
+    [
+        Bucket { name: format!("jobs {}", origin.sender), rate: limits.sender_rate },
+        Bucket { name: format!("jobs {}", origin.room), rate: limits.room_rate },
+    ]
+}
+
+impl Admission<'_> {
+    pub fn decide(mut self, said: &Said, targets: &[(UserId, Addressed)]) -> Result<Vec<Effect>, IllegalTransition> {
+        let refusal = refuse_event(self.origin, self.room, &self.rules.limits, self.now)
+            .or(self.subject.is_unknown.then_some(JobEnd::UnknownOriginal));
+        let mut effects = Vec::new();
+        for (ghost, addressed) in targets.iter().filter(|(ghost, _)| !self.facts.handled_by.contains(ghost)) {
+            let mention = self.subject.mention(self.origin, ghost);
+            let is_direct = *addressed == Addressed::AsDirectChat;
+            let prompt = Prompt { said: said.clone(), quotes: self.subject.quotes.clone(), is_direct };
+            let refusal = refusal.or((*addressed == Addressed::WhileAbsent).then_some(JobEnd::GhostNotInRoom));
+            match refusal.is_none().then(|| self.as_answer(&mention, &prompt)).flatten() {
+                Some(answered) => effects.extend(answered),
+                None => effects.extend(self.as_job(mention, prompt, *addressed, refusal)?),
+            }
+        }
+        Ok(effects)
+    }
+
+    /// `None` if it answers no question, and so is a prompt of its own.
+    fn as_answer(&mut self, mention: &Mention, prompt: &Prompt) -> Option<Vec<Effect>> {
+        let asking = self.facts.questions.iter().filter(|asking| asking.job.mention.ghost_mxid == mention.ghost_mxid);
+        let matches =
+            asking.filter_map(|asking| Some((job::answering(asking, mention, prompt, self.facts.arrival)?, asking)));
+        let (answering, asking) = matches.min_by_key(|(answering, _)| *answering)?;
+        if answering == Answering::AnEarlierQuestion {
+            let may_tell =
+                notices::may_tell(self.origin, Purpose::Refusal, self.room, self.buckets, self.rules, self.now);
+            let notice = may_tell.then(|| notices::reply(mention, catalogue::QUESTION_IS_OLD).into());
+            return Some(notice.into_iter().collect());
+        }
+        // The agent needs no reminder of its own question.
+        let quotes = prompt.quotes.clone().filter(|_| answering != Answering::ByReply);
+        let mut plan = JobPlan::new(asking.clone(), &self.rules.conduct, self.now);
+        plan.add_answer(mention, Prompt { quotes, ..prompt.clone() }).then(|| plan.finish().1)
+    }
+
+    /// A refusal is a job too, which ends at once.
+    fn as_job(
+        &mut self,
+        mention: Mention,
+        prompt: Prompt,
+        addressed: Addressed,
+        refusal: Option<JobEnd>,
+    ) -> Result<Vec<Effect>, IllegalTransition> {
+        let key = mention.conversation();
+        let conversation = self.facts.conversations.iter().find(|facts| facts.conversation == key);
+        let conversation = conversation.cloned().unwrap_or_default();
+        let has_paused = conversation.ended_at.is_some_and(|at| at + PAUSE_ENDS_FOLLOW_UPS <= self.now);
+        let follow_ups = match addressed {
+            Addressed::Explicitly | Addressed::WhileAbsent => 0,
+            _ => 1 + conversation.follow_ups.filter(|_| !has_paused).unwrap_or_default(),
+        };
+        let agent = self.rules.agent(&mention.ghost_mxid);
+        let mut effects = Vec::new();
+        let refusal = refusal
+            .or((follow_ups > MAX_FOLLOW_UPS).then_some(JobEnd::FollowUpCap))
+            .or_else(|| self.take_shares(&mention, agent.as_deref(), &mut effects).err());
+        // A refused prompt is not written even for a moment.
+        let prompt = refusal.is_none().then_some(prompt);
+        let mut job = Box::new(Job {
+            id: None,
+            target_fingerprint: agent.map(|agent| agent.fingerprint()).unwrap_or_default(),
+            agent_version: None,
+            state: JobState::Pending,
+            turn: Turn { number: 0, began_at: mention.received_at, prompt, placeholder: Placeholder::default() },
+            mention,
+        });
+        let Some(end) = refusal else {
+            let message = Some(Box::new(job::first_status(&job, self.now)));
+            let due_at = (conversation.live_jobs == 0).then_some(self.start_at);
+            effects.push(Effect::Admit { job, due_at, follow_ups, message });
+            return Ok(effects);
+        };
+        job.state = job.state.after(Transition::Refuse(end), self.now)?;
+        // A second notice would only give the other bot something to answer.
+        let message = (follow_ups <= MAX_FOLLOW_UPS + 1).then(|| self.refusal_notice(&job, end)).flatten();
+        effects.extend(job::audit_record(&job).map(Effect::Audit));
+        effects.push(Effect::Admit { job, due_at: None, follow_ups, message: message.map(Box::new) });
+        Ok(effects)
+    }
+
+    /// Policy, then the bounds, then the rates, so that a refused job uses up nothing.
+    fn take_shares(
+        &mut self,
+        mention: &Mention,
+        agent: Option<&Agent>,
+        effects: &mut Vec<Effect>,
+    ) -> Result<(), JobEnd> {
+        let Mention { room_id: room, ghost_mxid: ghost, .. } = mention;
+        let budget = vet(mention, agent, &self.rules.limits, self.now)?.policy.in_room(room).daily_budget;
+        let used = self.facts.budgets.iter().find(|(of, _)| of == ghost).map_or(0, |(_, used)| *used);
+        if budget.is_some_and(|budget| used >= budget.into()) {
+            return Err(JobEnd::BudgetSpent);
+        }
+        match self.free.full() {
+            Some(Full::Room) => return Err(JobEnd::RoomCapacity),
+            Some(Full::Global) => return Err(JobEnd::GlobalCapacity),
+            None => {}
+        }
+        // Another homeserver could backdate its events.
+        let is_local = mention.sender_mxid.server() == self.rules.namespace.server;
+        let happened = if is_local { mention.origin_server_ts } else { mention.received_at };
+        let buckets = job_buckets(self.origin, &self.rules.limits);
+        self.buckets
+            .spend(&buckets, happened, self.now)
+            .map_err(|empty| [JobEnd::SenderRate, JobEnd::RoomRate][empty])?;
+        self.free.in_room -= 1;
+        self.free.in_all -= 1;
+        effects.extend(budget.map(|_| Effect::SpendBudget { room: room.clone(), ghost: ghost.clone() }));
+        Ok(())
+    }
+
+    /// A ghost that is not in the room cannot say so itself.
+    fn refusal_notice(&mut self, job: &Job, end: JobEnd) -> Option<Draft> {
+        let mut notice = Draft::reply(job, Kind::Notice, "", Content::words(catalogue::job_ended(end)));
+        if self.room.ghost(&notice.ghost).is_none() {
+            notice.ghost = self.room.spokesman()?.clone();
+        }
+        notices::may_tell(self.origin, Purpose::Refusal, self.room, self.buckets, self.rules, self.now)
+            .then_some(notice)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::policy::fixtures::*;
+
+    /// The state or the reason of each new job, and how many messages they have.
+    fn decide(origin: &Origin, room: &RoomFacts, facts: &PromptFacts, buckets: &mut Buckets) -> (Vec<String>, usize) {
+        let rules = rules();
+        let subject = &Subject::of(origin, &Relation::default(), None).unwrap();
+        let free = FreeSlots::new(room, 0, &rules.limits);
+        let admission =
+            Admission { origin, subject, room, facts, free, buckets, rules: &rules, start_at: NOW, now: NOW };
+        let effects = admission.decide(&Said::default(), &[A, B].map(|ghost| (id(ghost), Addressed::Explicitly)));
+        let jobs = effects.unwrap().into_iter().filter_map(|effect| match effect {
+            Effect::Admit { job, message, .. } => {
+                assert_eq!(job.turn.prompt.is_some(), job.state.is_open());
+                let end = job.state.conclusion().map(|conclusion| conclusion.end.to_string());
+                Some((end.unwrap_or("pending".into()), usize::from(message.is_some())))
+            }
+            _ => None,
+        });
+        let (jobs, messages): (_, Vec<_>) = jobs.unzip();
+        (jobs, messages.into_iter().sum())
+    }
+
+    #[test]
+    fn each_target_is_admitted_or_refused_for_the_first_reason_that_applies() {
+        let both = room(&[A, B]);
+        let old = |age| Origin { sent_at: NOW - age, ..origin(ASKER) };
+        for (origin, room, expected) in [
+            (origin(ASKER), both.clone(), ["pending", "pending"]),
+            (origin("@stranger:y"), both.clone(), ["sender_not_allowed"; 2]),
+            (origin(ASKER), RoomFacts { used_slots: 1_023, ..both.clone() }, ["pending", "room_capacity"]),
+            (origin(ASKER), RoomFacts { encrypted_since: Some(NOW), ..both.clone() }, ["clear_in_encrypted_room"; 2]),
+            (old(Duration::from_secs(1)), RoomFacts { restored_at: NOW, ..both.clone() }, ["before_restore"; 2]),
+            (old(Duration::from_hours(2)), both.clone(), ["stale"; 2]),
+            (old(Duration::from_hours(49)), both.clone(), ["too_old"; 2]),
+        ] {
+            assert_eq!(decide(&origin, &room, &PromptFacts::default(), &mut Buckets::default()).0, expected);
+        }
+    }
+
+    #[test]
+    fn a_ghost_that_has_the_event_already_gets_no_second_job() {
+        let facts = PromptFacts { handled_by: vec![id(A)], ..PromptFacts::default() };
+        assert_eq!(decide(&origin(ASKER), &room(&[A, B]), &facts, &mut Buckets::default()).0, ["pending"]);
+    }
+
+    #[test]
+    fn strangers_cannot_use_up_the_notices_of_those_who_are_allowed() {
+        let (room, mut buckets) = (room(&[A, B]), Buckets::default());
+        let mut notices = |origin: &Origin| decide(origin, &room, &PromptFacts::default(), &mut buckets).1;
+        assert_eq!((0..50).map(|n| notices(&origin(&format!("@stranger{n}:y")))).sum::<usize>(), 3);
+        assert_eq!(notices(&Origin { sent_at: NOW - Duration::from_hours(2), ..origin(ASKER) }), 2);
+    }
+}

@@ -1,0 +1,96 @@
+//! Decides what the commands that people type do, and who responds.
+
+use std::sync::Arc;
+
+use super::{
+    Rules, admission,
+    notices::{self, Purpose},
+    routing::{Routed, ghost_named},
+};
+use crate::model::{
+    Timestamp, UserId, agent::Agent, catalogue, command::Command, effect::Effect, event::Origin, limits::Buckets,
+    room::RoomFacts,
+};
+
+/// A command that was typed long ago, or by someone who cannot be trusted to have typed it, does nothing.
+pub fn counts(origin: &Origin, room: &RoomFacts, rules: &Rules, now: Timestamp) -> bool {
+    admission::refuse_event(origin, room, &rules.limits, now).is_none()
+        && origin.sent_at + rules.limits.max_prompt_age >= now
+}
+
+pub struct Invocation<'a> {
+    pub typed: &'a Routed,
+    /// The one ghost that responds.
+    pub speaker: &'a UserId,
+    pub room: &'a RoomFacts,
+    /// What the room has used today of each ghost's budget.
+    pub budgets: &'a [(UserId, i64)],
+    pub rules: &'a Rules,
+    pub now: Timestamp,
+}
+
+impl Invocation<'_> {
+    /// For `!cancel`, it is called only if there was nothing to cancel.
+    pub fn run(&self, command: &Command, buckets: &mut Buckets) -> Vec<Effect> {
+        let Routed { origin, relation, .. } = self.typed;
+        let present = self.room.ghosts.iter().filter_map(|ghost| self.rules.agent(&ghost.ghost_mxid));
+        let usable = Vec::from_iter(present.filter(|agent| agent.policy.admits(&origin.sender, &origin.room).is_ok()));
+        let mut effects = Vec::new();
+        let response = match command {
+            Command::Cancel => catalogue::NOTHING_TO_CANCEL.into(),
+            Command::Help => catalogue::HELP.into(),
+            Command::Agents => catalogue::agents(usable.iter().map(Arc::as_ref)),
+            Command::Budget => catalogue::budgets(usable.iter().map(|agent| self.budget_of(agent))),
+            Command::Ask { .. } => catalogue::NO_SUCH_AGENT.into(),
+            Command::Forget { name } => {
+                let only = usable.first().filter(|_| usable.len() == 1 && name.0.is_empty()).map(|agent| &agent.ghost);
+                let named = ghost_named(name, self.room, self.rules).or(only);
+                let ghost = named.filter(|ghost| usable.iter().any(|agent| agent.ghost == **ghost));
+                effects
+                    .extend(ghost.map(|ghost| Effect::ForgetContext(origin.mention(ghost, relation.thread.as_ref()))));
+                if ghost.is_some() { catalogue::FORGOTTEN } else { catalogue::NO_SUCH_AGENT }.into()
+            }
+        };
+        // Someone who may use no agent here cannot make one speak.
+        if !usable.is_empty() && notices::may_tell(origin, Purpose::Response, self.room, buckets, self.rules, self.now)
+        {
+            effects.push(notices::reply(&origin.mention(self.speaker, relation.thread.as_ref()), &response).into());
+        }
+        effects
+    }
+
+    fn budget_of<'a>(&self, agent: &'a Agent) -> (&'a str, i64, Option<u32>) {
+        let used = self.budgets.iter().find(|(ghost, _)| *ghost == agent.ghost).map_or(0, |(_, used)| *used);
+        (&agent.name, used, agent.policy.in_room(&self.room.id).daily_budget)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        model::{Private, message::Relation},
+        policy::{fixtures::*, routing::Route},
+    };
+
+    #[test]
+    fn a_command_is_answered_for_those_who_may_use_an_agent() {
+        let forget = |name: &str| Command::Forget { name: Private(name.into()) };
+        for (sender, ghosts, command, forgets, response) in [
+            (ASKER, &[A][..], Command::Budget, false, Some("a: no limit")),
+            (ASKER, &[A], forget(""), true, Some("new conversation")),
+            (ASKER, &[A, B], forget(""), false, Some("Name an agent")),
+            (ASKER, &[A, B], forget("b"), true, Some("new conversation")),
+            ("@stranger:y", &[A], forget("a"), false, None),
+        ] {
+            let route = Route::Command(command.clone());
+            let typed = &Routed { origin: origin(sender), relation: Relation::default(), route };
+            let invocation =
+                Invocation { typed, speaker: &id(A), room: &room(ghosts), budgets: &[], rules: &rules(), now: NOW };
+            let effects = invocation.run(&command, &mut Buckets::default());
+            assert_eq!(effects.iter().any(|effect| matches!(effect, Effect::ForgetContext(_))), forgets);
+            assert_eq!(said(&effects).len(), usize::from(response.is_some()));
+            assert!(said(&effects).concat().contains(response.unwrap_or_default()), "{command:?}");
+        }
+    }
+}

@@ -112,6 +112,11 @@ pub fn span<T, E, F: Future<Output = Result<T, E>>>(
     }
 }
 
+/// Keeps `work` in the current span, though it runs in a task of its own.
+pub fn in_current_span<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    work.with_current_context()
+}
+
 /// The headers that make a request part of the current span.
 pub fn headers() -> HeaderMap {
     let mut carrier = std::collections::HashMap::new();

@@ -101,12 +101,12 @@ async fn add_and_doctor_name_what_is_wrong_and_run_nothing() {
         let checks = w.sotto.json(&["doctor"]);
         let check = checks.as_array().unwrap().iter().find(|check| check["check"] == format!("agent {name}")).unwrap();
         let warning = String::from_utf8(added.stderr).unwrap();
+        // The card alone does not show these.
         assert!(
             added.status.success()
-                && check["ok"] == warning.is_empty()
-                && warning.contains(check["remedy"].as_str().unwrap_or(""))
+                && warning.is_empty() == (check["ok"] == true || ["moved", "locked"].contains(&name))
         );
-        warning
+        check["remedy"].as_str().map(|remedy| format!("{} {remedy}", check["finding"])).unwrap_or_default()
     };
     for (name, path) in [("rpc", ""), ("rest", "/1.0-rest"), ("legacy", "/0.3-rpc"), ("legacy-rest", "/0.3-rest")] {
         assert_eq!(warning(name, &format!("{}{path}", w.agent.url)), "");

@@ -41,7 +41,7 @@ async fn one_trace_runs_through_the_push_the_sidecar_the_agent_and_the_reply() {
     let lineage = spans.iter().map(|span| format!("{}/{}", parent_of(span).map(name).unwrap_or_default(), name(span)));
     assert_eq!(
         Vec::from_iter(BTreeSet::from_iter(lineage)).join(" "),
-        "/push peek/open peek/prepare push/agent push/derive push/peek push/reply reply/seal"
+        "/push agent/prepare derive/open peek/open push/agent push/derive push/peek push/reply reply/seal"
     );
     assert!(w.agent.seen("messageId")[0].headers["traceparent"].to_str().unwrap().contains(trace.as_str().unwrap()));
     assert!(collector.seen("secretword").is_empty());

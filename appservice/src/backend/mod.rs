@@ -75,6 +75,12 @@ pub struct Profile {
     pub resumes_streams: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Check {
+    Card,
+    CardAndAddress,
+}
+
 /// Something that an operator should know about an agent.
 pub enum Finding {
     Note(String),
@@ -122,8 +128,11 @@ pub trait Backend: Send + Sync {
 
     async fn cancel(&self, task: Task<'_>, permit: SendPermit) -> Result<Update>;
 
+    /// What the agent's description of itself shows to be missing.
+    fn shortcomings(&self) -> Vec<Finding>;
+
     /// Tries the address that is called, in a way that runs nothing.
-    async fn check(&self) -> Vec<Finding>;
+    async fn probe(&self) -> Option<Finding>;
 }
 
 struct Connected {
@@ -180,14 +189,15 @@ impl Backends {
     }
 
     /// Says whose card it has, and what stands in the way of a call. It runs nothing.
-    pub async fn check(&self, agent: &Arc<Agent>) -> Vec<Finding> {
+    pub async fn check(&self, agent: &Arc<Agent>, depth: Check) -> Vec<Finding> {
         let backend = match self.of(agent).await {
             Ok(backend) => backend,
             Err(failure) => return vec![Finding::of(&failure)],
         };
         let Profile { name, version, .. } = backend.profile();
         let whose = Finding::Note(format!("its card is that of {name:?}, version {version:?}"));
-        [whose].into_iter().chain(backend.check().await).collect()
+        let probed = if depth == Check::CardAndAddress { backend.probe().await } else { None };
+        [whose].into_iter().chain(probed).chain(backend.shortcomings()).collect()
     }
 
     /// An agent that has been away may come back with another card.

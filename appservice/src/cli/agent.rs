@@ -16,7 +16,7 @@ use super::{
     setting, trial,
 };
 use crate::{
-    backend::{Backends, Finding},
+    backend::{Backends, Check, Finding},
     config::{Config, edit},
     model::{agent::Agent, failure::Failure},
     service::admin::Running,
@@ -133,7 +133,7 @@ impl Add {
 
 /// The agent may be started later, so nothing here is an error.
 async fn warn_of_trouble(agent: &Arc<Agent>) -> Result<()> {
-    let findings = timeout(CHECK_TIMEOUT, Backends::new(0, None)?.check(agent)).await;
+    let findings = timeout(CHECK_TIMEOUT, Backends::new(0, None)?.check(agent, Check::Card)).await;
     for finding in findings.unwrap_or_else(|_| vec![Finding::of(&Failure::lost("it is slow or frozen"))]) {
         match finding {
             Finding::Note(note) => println!("  {}", printable(&note)),

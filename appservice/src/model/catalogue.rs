@@ -203,8 +203,8 @@ pub fn answer_refused(end: JobEnd) -> String {
 pub fn mention_refused(end: EnvelopeEnd) -> &'static str {
     match end {
         EnvelopeEnd::UntrustedDevice => {
-            "This came from a device that you have not verified, or your identity has changed, so nothing was run. \
-             Verify that device in your client's settings, or have the operator verify you again, and ask again."
+            "This came from a device that you have not verified, or your identity has changed, so nothing was run: \
+             verify that device in your client's settings, or have the operator verify you again, and ask again."
         }
         EnvelopeEnd::RestoredKey => {
             "The key of this message was lost and came back from a backup, so nothing was run. Have your client \

@@ -8,6 +8,7 @@ use futures_util::{Stream, StreamExt, future::join_all};
 use links::Links;
 pub use links::{Address, Link};
 use serde_json::Value;
+use sotto_common::trace;
 use sotto_proto::{self as proto, RETRY_AFTER_MS, opening};
 pub use sotto_proto::{MAX_EVENTS_PER_PEEK, StatusResponse as Status, Unopened};
 use tonic::Code;
@@ -249,9 +250,9 @@ impl Sidecar {
     /// Starts the reads that a seal will need. A failure here is met again by the seal.
     pub fn prepare_room(&self, audience: Audience) {
         let (links, ghost, audience) = (self.0.clone(), audience.ghost.clone(), proto::Audience::from(audience));
-        tokio::spawn(async move {
+        tokio::spawn(trace::in_current_span(async move {
             let _ = links.call(&ghost, audience, async |mut client, request| client.prepare_room(request).await).await;
-        });
+        }));
     }
 
     /// The content of the encrypted event, and the device that sealed it.

@@ -10,9 +10,8 @@ use crate::{
 };
 
 impl A2a {
-    pub(super) async fn findings(&self) -> Vec<Finding> {
-        let mut findings = Vec::from_iter(self.address_finding().await);
-        findings.extend(self.missing_extensions().map(|finding| Finding::Problem {
+    pub(super) fn card_findings(&self) -> Vec<Finding> {
+        let mut findings = Vec::from_iter(self.missing_extensions().map(|finding| Finding::Problem {
             finding,
             remedy:
                 "list them under `extensions` if the agent needs no more than to be told; Sotto implements none".into(),
@@ -33,12 +32,12 @@ impl A2a {
         failure
     }
 
-    async fn address_finding(&self) -> Option<Finding> {
+    pub(super) async fn address_finding(&self) -> Option<Finding> {
         let mut working_path = None;
         if let Some(other) = &self.card.other_endpoint {
-            working_path = self.probe(other).await.ok().map(|()| other.path());
+            working_path = self.try_endpoint(other).await.ok().map(|()| other.path());
         }
-        match (self.probe(&self.card.endpoint).await, working_path) {
+        match (self.try_endpoint(&self.card.endpoint).await, working_path) {
             (Ok(()), path) => {
                 path.map(|path| Finding::Note(format!("its card names the path {path}, which also works")))
             }
@@ -51,7 +50,7 @@ impl A2a {
     }
 
     /// Asks for a task that does not exist. Any A2A error shows that an agent is there and has let Sotto in.
-    async fn probe(&self, endpoint: &Url) -> Result<(), Failure> {
+    async fn try_endpoint(&self, endpoint: &Url) -> Result<(), Failure> {
         let asker: UserId =
             "@sotto-doctor:invalid".parse().map_err(|error| Failure::new(JobEnd::CardUnusable, error))?;
         let allowance = &Allowance::unshared(asker.clone());

@@ -177,8 +177,12 @@ impl Backend for A2a {
         self.ask(Call::Cancel(task), &self.card.endpoint).await
     }
 
-    async fn check(&self) -> Vec<Finding> {
-        self.findings().await
+    fn shortcomings(&self) -> Vec<Finding> {
+        self.card_findings()
+    }
+
+    async fn probe(&self) -> Option<Finding> {
+        self.address_finding().await
     }
 }
 

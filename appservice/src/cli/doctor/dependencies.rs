@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::{Checks, Outcome, problem};
 use crate::{
-    backend::{Backends, Finding},
+    backend::{Backends, Check, Finding},
     config::Config,
     homeserver::Homeserver,
     model::{UserId, agent::Agent},
@@ -144,7 +144,7 @@ async fn ghost(homeserver: &Homeserver, sidecar: &Sidecar, ghost: &UserId) -> Ou
 
 async fn backend(backends: &Backends, agent: &Arc<Agent>) -> Outcome {
     let (mut findings, mut remedies) = (Vec::new(), Vec::new());
-    for finding in backends.check(agent).await {
+    for finding in backends.check(agent, Check::CardAndAddress).await {
         match finding {
             Finding::Note(note) => findings.push(note),
             Finding::Problem { finding, remedy } => {

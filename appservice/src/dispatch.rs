@@ -12,7 +12,7 @@ use sotto_common::fail_point;
 use tokio::{
     sync::watch,
     task::{self, JoinSet},
-    time::{Instant, sleep_until},
+    time::{Instant, MissedTickBehavior, interval_at, sleep_until},
 };
 use tokio_util::sync::CancellationToken;
 
@@ -28,6 +28,8 @@ const AFTER_LEDGER_FAILURE: Duration = Duration::from_secs(1);
 /// Another replica was at the row, and may have left it waiting.
 const AFTER_A_MISSED_ROW: Duration = Duration::from_millis(10);
 const AFTER_A_DAMAGED_ROW: Duration = Duration::from_hours(1);
+/// A commit whose connection broke may land later, after its wake or with a lease that nobody holds. This finds it.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(20);
 /// Past this, work waits in the ledger, which costs two writes for each turn that it gets.
 const MAX_PARKED_BYTES: usize = 32 << 20;
 
@@ -74,6 +76,8 @@ struct Dispatcher<S: Stage> {
     running: HashMap<task::Id, Running>,
     parked: BTreeMap<ParkedUntil, (Parked<S::Work>, Share)>,
     parked_bytes: usize,
+    /// Parked work and the ledger's take turns at a freed worker, so that neither starves the other.
+    parked_go_first: bool,
     /// Rows to give back and make due, before the next claim.
     to_release: Vec<i64>,
     next_due: Option<Timestamp>,
@@ -93,24 +97,31 @@ pub async fn run<S: Stage>(stage: S, ledger: Arc<Ledger>, workers: usize, stop: 
         running: HashMap::new(),
         parked: BTreeMap::new(),
         parked_bytes: 0,
+        parked_go_first: false,
         to_release: Vec::new(),
         next_due: Some(Timestamp(0)),
         is_held_back: false,
         is_in_doubt: false,
     };
+    let mut sweeps = interval_at(Instant::now() + SWEEP_INTERVAL, SWEEP_INTERVAL);
+    sweeps.set_missed_tick_behavior(MissedTickBehavior::Delay);
     while !stop.is_cancelled() {
+        if dispatcher.parked_go_first {
+            dispatcher.resume_parked();
+        }
         if dispatcher.next_due.is_some_and(|due_at| due_at <= clock::now())
             && let Err(error) = dispatcher.claim().await
         {
             tracing::error!(queue = ?S::Work::QUEUE, "{error}");
-            dispatcher.is_in_doubt = true;
-            dispatcher.next_due = Some(clock::now() + AFTER_LEDGER_FAILURE);
+            dispatcher.next_due = None;
+            dispatcher.doubt(clock::now() + AFTER_LEDGER_FAILURE);
         }
         let next_parked = dispatcher.resume_parked();
         tokio::select! {
             (due_at, nudged) = ledger.signals.queue(S::Work::QUEUE) => dispatcher.wake(due_at, &nudged),
             () = clock::sleep_until(dispatcher.next_due) => {}
             () = sleep_until(next_parked.unwrap_or_else(Instant::now)), if next_parked.is_some() => {}
+            _ = sweeps.tick() => dispatcher.doubt(Timestamp(0)),
             () = stop.cancelled() => {}
             Some(ended) = dispatcher.tasks.join_next_with_id() => dispatcher.finish(ended),
         }
@@ -207,11 +218,11 @@ impl<S: Stage> Dispatcher<S> {
     fn finish(&mut self, ended: Result<(task::Id, Ended<S::Work>), task::JoinError>) {
         let task = ended.as_ref().map_or_else(task::JoinError::id, |(task, _)| *task);
         if !matches!(ended, Ok((_, Ok(_)))) {
-            self.is_in_doubt = true;
-            self.wake_at(clock::now() + AFTER_LEDGER_FAILURE);
+            self.doubt(clock::now() + AFTER_LEDGER_FAILURE);
         }
         let Some(Running { row, share, was_nudged, .. }) = self.running.remove(&task) else { return };
         self.workers.give_back(&share);
+        self.parked_go_first = !self.parked_go_first;
         if self.is_held_back {
             self.wake_at(Timestamp(0));
         }
@@ -249,6 +260,11 @@ impl<S: Stage> Dispatcher<S> {
             // One may have been postponed since its control was committed.
             rows.iter().for_each(|row| self.release(*row));
         }
+    }
+
+    fn doubt(&mut self, look_at: Timestamp) {
+        self.is_in_doubt = true;
+        self.wake_at(look_at);
     }
 
     fn release(&mut self, row: i64) {

@@ -30,6 +30,8 @@ pub fn run(command: impl Future<Output = Result<()>>) -> ExitCode {
         Some(place) => eprintln!("panic at {place}"),
         None => eprintln!("panic"),
     }));
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    give_large_buffers_back();
     let run = || {
         let runtime = tokio::runtime::Builder::new_current_thread()
             .max_blocking_threads(MAX_BLOCKING_THREADS)
@@ -47,6 +49,15 @@ pub fn run(command: impl Future<Output = Result<()>>) -> ExitCode {
             ExitCode::from(if error.is::<NotFound>() { 3 } else { 1 })
         }
     }
+}
+
+/// Once glibc has freed one large buffer, it keeps later ones of that size in each thread's heap, and a burst of files
+/// leaves the process twice as large for good. A fixed threshold turns that off.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[allow(unsafe_code)]
+fn give_large_buffers_back() {
+    // SAFETY: `mallopt` takes two integers and changes only the allocator's settings. No other thread has started.
+    unsafe { libc::mallopt(libc::M_MMAP_THRESHOLD, 512 << 10) };
 }
 
 /// Logs to standard error. Libraries stay silent at every level, because they log bodies and keys.

@@ -8,6 +8,7 @@ use matrix_sdk::{
     config::{StoreConfig, SyncSettings},
     deserialized_responses::{TimelineEvent, VerificationLevel, VerificationState},
     encryption::CrossSigningResetAuthType,
+    media::{MediaFormat, MediaRequestParameters},
     ruma::{
         EventId, RoomId, TransactionId, UserId,
         api::client::uiaa::{AuthData, MatrixUserIdentifier, Password, UserIdentifier},
@@ -347,6 +348,13 @@ impl Person {
     pub async fn hears_reply(&self, room: &str, sender: &str, event: &str) -> Heard {
         let find = async || self.heard(room, sender).into_iter().find(|heard| heard.replies_to() == Some(event));
         until(&format!("{sender} to reply to {event}"), find).await
+    }
+
+    /// The bytes of the message's file.
+    pub async fn download(&self, message: &Heard) -> Vec<u8> {
+        let source = serde_json::from_value(message.content().clone()).unwrap();
+        let request = MediaRequestParameters { source, format: MediaFormat::File };
+        self.client.media().get_media_content(&request, false).await.unwrap()
     }
 
     pub fn room(&self, room: &str) -> Room {

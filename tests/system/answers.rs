@@ -11,8 +11,6 @@ use sotto_tests::{
     world::World,
 };
 
-use crate::files::download;
-
 on_both_versions! {
     async fn markdown_is_rendered_markup_stays_text_and_nobody_is_mentioned(agent) {
         let w = World::speaking(agent, &[]).await;
@@ -45,7 +43,7 @@ on_both_versions! {
         assert_eq!(owner.heard(&room, &w.ghost).iter().filter(|heard| heard.replies_to().is_some()).count(), 1);
 
         owner.mention(&room, &w.ghost, "/lines-20000").await;
-        let file = download(&owner, &owner.hears(&room, &w.ghost, "answer.md").await).await;
+        let file = owner.download(&owner.hears(&room, &w.ghost, "answer.md").await).await;
         assert!(file == (lines(20_000) + "\n").as_bytes());
     }
 }
@@ -66,7 +64,7 @@ async fn every_version_and_binding_answers_asks_sends_files_and_cancels() {
         owner.mention(&room, ghost, "this").await;
         owner.hears(&room, ghost, "said-it. this").await;
         owner.post(&room, crate::files::upload(&owner, ghost, "/mirror", "a.png", crate::files::PNG).await).await;
-        assert_eq!(download(&owner, &owner.hears(&room, ghost, "a.png").await).await, crate::files::PNG);
+        assert_eq!(owner.download(&owner.hears(&room, ghost, "a.png").await).await, crate::files::PNG);
         let asked = owner.mention(&room, ghost, "/work-600-never").await;
         w.sotto.job_reaches(&asked, "awaiting_task").await;
         owner.say(&room, "!cancel").await;

@@ -1,11 +1,10 @@
 //! Files, both ways.
 
-use matrix_sdk::media::{MediaFormat, MediaRequestParameters};
 use serde_json::{Value, json};
 use sotto_tests::{
     installation::{DELEGATION, files_holding},
     pause,
-    person::{Heard, Person, mention, replying},
+    person::{Person, mention, replying},
     proxy::Fault,
     world::World,
 };
@@ -18,26 +17,18 @@ pub async fn upload(person: &Person, ghost: &str, caption: &str, name: &str, mut
     json!({ "msgtype": "m.file", "body": caption, "filename": name, "file": file, "m.mentions": { "user_ids": [ghost] } })
 }
 
-pub async fn download(person: &Person, message: &Heard) -> Vec<u8> {
-    let request = MediaRequestParameters {
-        source: serde_json::from_value(message.content().clone()).unwrap(),
-        format: MediaFormat::File,
-    };
-    person.client.media().get_media_content(&request, false).await.unwrap()
-}
-
 on_both_versions! {
     async fn a_captioned_upload_or_a_reply_to_one_reaches_the_agent_and_comes_back_encrypted(agent) {
         let w = World::speaking(agent, &[]).await;
         let (owner, room) = w.room().await;
         owner.post(&room, upload(&owner, &w.ghost, "/mirror", "table.csv", b"filemarker,1").await).await;
         let table = owner.hears(&room, &w.ghost, "table.csv").await;
-        assert_eq!((download(&owner, &table).await, &table.content()["info"]["mimetype"]), (b"filemarker,1".to_vec(), &json!("text/csv")));
+        assert_eq!((owner.download(&table).await, &table.content()["info"]["mimetype"]), (b"filemarker,1".to_vec(), &json!("text/csv")));
 
         let bare = owner.post(&room, upload(&owner, &owner.id, "picture.png", "picture.png", PNG).await).await;
         let asked = owner.post(&room, replying(&bare, mention(&w.ghost, "/mirror"))).await;
         let picture = owner.hears(&room, &w.ghost, "picture.png").await;
-        assert_eq!((download(&owner, &picture).await, &picture.content()["msgtype"]), (PNG.to_vec(), &json!("m.image")));
+        assert_eq!((owner.download(&picture).await, &picture.content()["msgtype"]), (PNG.to_vec(), &json!("m.image")));
         w.sotto.audited(DELEGATION, &asked).await;
         pause(2).await;
         for spelling in ["filemarker", "ZmlsZW1hcmtl", "table.csv"] {
@@ -62,7 +53,7 @@ on_both_versions! {
         w.sotto.start().await;
         w.sotto.audited(DELEGATION, &asked).await;
         w.kept_its_promises(&owner).await;
-        assert_eq!(download(&owner, &file).await, b"in-file-x");
+        assert_eq!(owner.download(&file).await, b"in-file-x");
         assert_eq!(["notes.txt", "harmless.txt", "was withheld"].map(|text| owner.times_heard(&room, &w.ghost, text)), [1, 0, 1]);
     }
 }
@@ -93,7 +84,7 @@ async fn in_a_clear_room_files_are_clear_and_one_that_the_homeserver_refuses_is_
     let (owner, room) = w.clear_room().await;
     owner.mention(&room, &w.ghost, "/parts-clear").await;
     let file = owner.hears(&room, &w.ghost, "notes.txt").await;
-    assert!(file.content()["url"].is_string() && download(&owner, &file).await == b"in-file-clear");
+    assert!(file.content()["url"].is_string() && owner.download(&file).await == b"in-file-clear");
     let _full = w.homeserver.inject("/upload", Fault::Answer(413, "<html>".into()));
     owner.mention(&room, &w.ghost, "/parts-refused").await;
     owner.hears(&room, &w.ghost, "refused a file").await;

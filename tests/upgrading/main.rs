@@ -83,7 +83,7 @@ async fn what_the_last_release_left_unfinished_is_finished_once() {
     for tag in ["delivered", "prepared", "running", "queued", "asking", "file", "keyless"] {
         assert_eq!(w.calls(&format!("-{tag}")).len(), 1, "{tag}");
     }
-    assert!(w.homeserver.seen("POST /upload").iter().all(|upload| upload.body.len() == "in-file-file".len()));
+    assert_eq!(owner.download(&owner.hears(&room, &w.ghost, "notes.txt").await).await, b"in-file-file");
 
     // The key store has kept the device, and the key of the first answer.
     owner.post(&room, replying(first_answer.original_id(), mention(&w.ghost, "/say-quoting"))).await;

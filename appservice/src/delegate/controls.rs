@@ -13,6 +13,7 @@ use crate::{
         job::{Control, ControlKind, ControlState, JobEnd, JobState, Prompt},
         update::TaskState,
     },
+    retry::retry_commit,
 };
 
 /// How soon a question is looked at again while its time cannot run.
@@ -24,7 +25,9 @@ impl Worker {
         if !self.nudges.borrow_and_update().has_changed() && !self.may_have_control {
             return Ok(None);
         }
-        let next = Control::next_of(self.stage.ledger.read(controls::of_job(self.job.lease.id)).await?);
+        // Through an outage, since giving up would drop a response that only this worker has.
+        let read = || async { Ok(self.stage.ledger.read(controls::of_job(self.job.lease.id)).await?) };
+        let next = Control::next_of(retry_commit(read).await?);
         self.may_have_control = next.is_some();
         Ok(next)
     }

@@ -11,6 +11,8 @@ use crate::model::Timestamp;
 /// Catches a replica that came and went between two roll calls. It is also how long the others get to come
 /// back after a restart of the server.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3);
+/// A commit whose connection broke may land after its wake, which leaves its envelopes and audit records unnoticed.
+const RECHECK_INTERVAL: Duration = Duration::from_secs(20);
 
 impl Ledger {
     /// Whether this is the one replica that does what only one should.
@@ -29,6 +31,7 @@ impl Ledger {
         let (mut roll, mut announcements) = (liveness.roll(), liveness.announcements());
         let (mut before, mut sweep_at) = (roll.borrow_and_update().clone(), Instant::now() + SWEEP_INTERVAL);
         let mut may_have_missed_wakes = true;
+        let mut recheck_at = Instant::now() + RECHECK_INTERVAL;
         loop {
             if may_have_missed_wakes && let Ok(rooms) = self.read(envelopes::rooms_with_live()).await {
                 // The dead have also left envelopes and audit records behind.
@@ -49,6 +52,12 @@ impl Ledger {
                         sweep_at = Instant::now();
                     }
                     (may_have_missed_wakes, before) = (!now.alive.is_empty(), now);
+                }
+                () = sleep_until(recheck_at) => {
+                    recheck_at = Instant::now() + RECHECK_INTERVAL;
+                    if let Ok(rooms) = self.read(envelopes::rooms_with_live()).await {
+                        self.signals.raise(Wakes::rooms_and_audit(rooms));
+                    }
                 }
                 () = sleep_until(sweep_at), if !before.alive.is_empty() => {
                     sweep_at = Instant::now() + SWEEP_INTERVAL;

@@ -1,4 +1,4 @@
-//! How a commit wakes the workers that it made work for. Nothing polls.
+//! How a commit wakes the workers that it made work for.
 
 use std::{
     collections::HashSet,
@@ -68,6 +68,10 @@ impl Wakes {
             scrub: true,
             nudged: Nudged::All,
         }
+    }
+
+    pub fn rooms_and_audit(rooms: Vec<RoomId>) -> Self {
+        Self { rooms: HashSet::from_iter(rooms), audit: true, ..Self::default() }
     }
 
     pub fn concerns_others(&self) -> bool {

@@ -72,6 +72,11 @@ impl Transaction<'_> {
         self.inner.defer(sql);
     }
 
+    /// Writes at once, and returns how many rows changed.
+    pub(super) async fn run(&mut self, sql: Sql) -> Result<u64> {
+        Ok(self.inner.run(sql).await?)
+    }
+
     pub async fn commit(mut self) -> Result<()> {
         capacity::save_buckets(&mut self);
         if let Some(announcement) = self.ledger.announcement(&self.wakes) {

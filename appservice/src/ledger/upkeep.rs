@@ -30,7 +30,15 @@ const PAST_RETENTION: [&str; 5] = [
 /// Deletes what had ended before `retained_from`.
 pub async fn purge(ledger: &Ledger, retained_from: Timestamp, now: Timestamp) -> Result<()> {
     for delete in PAST_RETENTION {
-        while ledger.write(sql!(format!("{delete} RETURNING 1"), retained_from), Durability::Lazy).await? > 0 {}
+        // Alone, because an edit may be adding a job to an event that is about to go.
+        loop {
+            let mut transaction = ledger.begin_exclusive(now).await?;
+            let deleted = transaction.run(sql!(delete, retained_from)).await?;
+            transaction.commit().await?;
+            if deleted == 0 {
+                break;
+            }
+        }
     }
     ledger.write(sql!("DELETE FROM bridge_budgets WHERE day < $1", now.day()), Durability::Lazy).await?;
     let lapsed = sql!("DELETE FROM bridge_conversations WHERE used_at < $1", now - CONVERSATIONS_LAST);

@@ -1,7 +1,10 @@
 #![allow(clippy::unit_arg)]
 
 use super::*;
-use crate::model::{Private, placeholder::Placeholder};
+use crate::model::{
+    Private,
+    placeholder::{Placeholder, StatusLine},
+};
 
 impl Fixture {
     /// Pushes the event, answers whatever it starts, and returns all that is then said.
@@ -63,6 +66,17 @@ on_both_databases! {
         let gaps: Vec<_> = sent_at.windows(2).map(|pair| pair[1].since(pair[0])).collect();
         assert!(gaps.iter().all(|gap| *gap >= Duration::from_secs(1)) && gaps[50] > gaps[0] * 10);
         assert!(gaps.len() < 500 && sent_at.last() == Some(&f.now));
+    }
+
+    async fn progress_that_comes_and_goes_is_paced_like_any_edit(f) {
+        let job = f.running_job().await;
+        let mut edits = 0;
+        for line in [StatusLine::Progress(Private("busy".into())), StatusLine::Working].into_iter().cycle().take(100) {
+            f.wait(Duration::from_millis(100));
+            f.step(&job, |plan| Ok(plan.show(Placeholder { line, ..Placeholder::default() }))).await;
+            edits += f.send_all().await.len();
+        }
+        assert!((10..=15).contains(&edits), "{edits}");
     }
 
     async fn a_control_is_prepared_once_and_only_under_the_jobs_lease(f) {

@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 
 use ruma::{OwnedDeviceId, OwnedTransactionId, OwnedUserId, UserId, api::client::keys::claim_keys::v3 as claim};
+use tokio::time::Instant;
 
 use super::{Ghost, devices::Queried};
 use crate::{fault::Fault, homeserver::Homeserver};
@@ -35,6 +36,8 @@ pub enum Fetched {
 /// What one call has fetched so far, so that it does not ask twice.
 #[derive(Default)]
 pub struct Asked {
+    /// When its first read of the room began. What it has fetched is no newer than that.
+    pub began_at: Option<Instant>,
     pub answered: HashSet<OwnedUserId>,
     unreachable: HashSet<OwnedUserId>,
     claimed: HashSet<(OwnedUserId, OwnedDeviceId)>,

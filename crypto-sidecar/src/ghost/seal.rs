@@ -126,7 +126,7 @@ impl Ghost {
     async fn read_room(&mut self, audience: &Audience, since: Instant, asked: &mut Asked) -> Result<Room, Halt> {
         self.sync_since(since).await?;
         // A read is as old as its oldest part.
-        let read_at = self.inbox.drained_at().unwrap_or(since);
+        let read_at = *asked.began_at.get_or_insert(self.inbox.drained_at().unwrap_or(since));
         let mut members =
             self.homeserver.members(&audience.room).await.map_err(|error| match error.is("M_FORBIDDEN") {
                 true => Fault::NotInRoom,

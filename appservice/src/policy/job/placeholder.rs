@@ -16,6 +16,8 @@ use crate::model::{
 };
 
 const PLACEHOLDER_AFTER: Duration = Duration::from_secs(2);
+/// News that comes and goes must not skip the time between edits for ever.
+const MAX_URGENT_STATUSES: usize = 5;
 
 /// The placeholder of a turn that begins now.
 pub fn first_status(job: &Job, now: Timestamp) -> Draft {
@@ -29,7 +31,8 @@ impl JobPlan<'_> {
         if turn.placeholder == placeholder || !self.job().state.is_open() {
             return;
         }
-        let is_urgent = placeholder.has_news() && !turn.placeholder.has_news();
+        let statuses = self.of_this_turn().filter(|message| message.kind == Kind::Status).count();
+        let is_urgent = placeholder.has_news() && !turn.placeholder.has_news() && statuses < MAX_URGENT_STATUSES;
         let interval = if is_urgent { Duration::ZERO } else { edit_interval(self.now.since(turn.began_at)) };
         let content = Content::notice(&placeholder.body());
         self.snapshot.job.turn.placeholder = placeholder;

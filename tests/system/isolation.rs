@@ -35,12 +35,14 @@ async fn a_frozen_sidecar_stops_no_clear_room() {
     let (owner, sealed) = w.room().await;
     let clear = owner.room_with(&w.ghosts, false).await;
     w.answered(&owner, &sealed, "before").await;
+    let unfinished = w.agent.inject("GetTask", Fault::outage());
     for n in 0..10 {
         let root = owner.say(&sealed, "a thread").await;
-        owner.post(&sealed, in_thread(&root, mention(&w.ghost, &format!("/work-6-{n}")))).await;
+        owner.post(&sealed, in_thread(&root, mention(&w.ghost, &format!("/work-1-{n}")))).await;
     }
     eventually("every call", async || w.calls("/work").len() == 10).await;
     w.sotto.sidecar.signal("STOP");
+    drop(unfinished);
     let stuck = async || w.sotto.json(&["jobs", "--state", "reply_pending"]).as_array().unwrap().len() == 10;
     eventually("every answer to wait for its seal", stuck).await;
     w.answered(&owner, &clear, "meanwhile").await;

@@ -29,7 +29,7 @@ on_both_versions! {
         let (owner, room) = w.room().await;
         owner.mention(&room, &w.ghost, "/stream-90-streamed").await;
         let first = owner.hears(&room, &w.ghost, "c0 c1").await;
-        assert!(w.agent.seen("POST").len() == 2, "besides the probe of `agent add` and the call, it was polled");
+        assert!(w.agent.seen("POST").len() == 1, "it was polled");
         w.sotto.restart().await;
         let answer = owner.hears(&room, &w.ghost, "said-streamed.").await;
         let whole: String = (0..90).map(|n| format!("c{n} ")).collect();

@@ -91,7 +91,7 @@ pub async fn retry_commit<T, F: Future<Output = Result<T, RetryReason>>>(
             Err(error @ RetryReason::Ledger(ledger::Error::Storage(_))) => tracing::error!("{error}"),
             done => return done,
         }
-        sleep(Backoff::NEIGHBOUR.delay(tries)).await;
+        sleep(Backoff::RECONNECT.delay(tries)).await;
     }
     commit().await
 }

@@ -10,8 +10,8 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    /// For a neighbour that is usually back at once: the homeserver, the sidecar, the database.
-    pub const NEIGHBOUR: Self = Self::millis(100, 5_000);
+    /// For a service that is usually back at once: the homeserver, the sidecar, the database.
+    pub const RECONNECT: Self = Self::millis(100, 5_000);
 
     /// Both bounds are in milliseconds.
     pub const fn millis(first: u64, longest: u64) -> Self {

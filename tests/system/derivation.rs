@@ -4,7 +4,7 @@ use serde_json::json;
 use sotto_tests::{
     installation::{DELEGATION, INTAKE},
     pause,
-    person::{Person, edit, mention},
+    person::{Person, edit, in_thread, mention, replying},
     proxy::Fault,
     world::World,
 };
@@ -138,4 +138,22 @@ async fn a_room_over_capacity_is_refused_after_the_acknowledgement_and_told_once
     owner.hears(&room, &w.ghost, "said-n1.").await;
     pause(1).await;
     assert_eq!((w.calls("").len(), owner.times_heard(&room, &w.ghost, "too many messages")), (2, 1));
+}
+
+#[tokio::test]
+async fn a_follow_up_that_shares_a_batch_with_its_mention_and_a_cancel_is_answered() {
+    let mut w = World::start().await;
+    let (owner, room) = w.room().await;
+    let root = owner.say(&room, "a thread").await;
+    w.answered(&owner, &room, "warm").await;
+    w.sotto.sidecar.kill();
+    owner.post(&room, in_thread(&root, mention(&w.ghost, "/say-first"))).await;
+    owner.post(&room, in_thread(&root, json!({ "msgtype": "m.text", "body": "/say-second" }))).await;
+    let cancelled = owner.mention(&room, &w.ghost, "/say-never").await;
+    let cancel = owner.post(&room, replying(&cancelled, json!({ "msgtype": "m.text", "body": "!cancel" }))).await;
+    w.sotto.envelope_reaches(&cancel, "awaiting_key").await;
+    w.sotto.start().await;
+    owner.hears(&room, &w.ghost, "said-second.").await;
+    assert_eq!(w.sotto.audited(DELEGATION, &cancelled).await["terminal_reason"], "cancelled");
+    assert!(w.calls("never").is_empty());
 }

@@ -4,12 +4,13 @@ use std::process::Stdio;
 
 use serde_json::json;
 use sotto_tests::{
-    eventually,
+    PATIENCE, eventually,
     installation::DELEGATION,
     person::{in_thread, mention},
     proxy::Fault,
     world::World,
 };
+use tokio::{io::AsyncReadExt, net::TcpStream, time::timeout};
 
 use crate::scrape;
 
@@ -118,4 +119,24 @@ async fn a_standard_output_that_nobody_reads_does_not_hold_up_a_stop() {
 
     w.sotto.start().await;
     w.sotto.audited(DELEGATION, "$old299").await;
+}
+
+#[tokio::test]
+async fn an_operator_can_drop_a_reply_that_is_stuck() {
+    let w = World::start().await;
+    let (owner, room) = w.clear_room().await;
+    owner.hears(&room, &w.ghost, "decrypts").await;
+    let _stuck = w.homeserver.inject("PUT /send/ said-stuck", Fault::outage());
+    let asked = owner.mention(&room, &w.ghost, "/say-stuck").await;
+    w.sotto.job_reaches(&asked, "reply_pending").await;
+    w.sotto.run("sotto", &["jobs", "drop", "1"]);
+    w.answered(&owner, &room, "next").await;
+    assert_eq!(w.sotto.audited(DELEGATION, &asked).await["terminal_reason"], "reply_undeliverable");
+}
+
+#[tokio::test]
+async fn a_connection_that_sends_nothing_is_closed() {
+    let w = World::start().await;
+    let mut idle = TcpStream::connect(w.sotto.url.trim_start_matches("http://")).await.unwrap();
+    timeout(PATIENCE, idle.read_to_end(&mut Vec::new())).await.unwrap().unwrap();
 }

@@ -65,7 +65,7 @@ async fn supervise(program: &Path, layout: &Layout, stop: &CancellationToken) ->
             bail!("{name} could not start; its message is above");
         }
         tracing::warn!("{name} ended ({status}); restarting it");
-        if stop.run_until_cancelled(sleep(Backoff::NEIGHBOUR.delay(restarts))).await.is_none() {
+        if stop.run_until_cancelled(sleep(Backoff::RECONNECT.delay(restarts))).await.is_none() {
             break;
         }
         restarts += 1;

@@ -240,3 +240,18 @@ pub fn envelopes_lost(end: EnvelopeEnd) -> String {
     };
     format!("Some encrypted messages here went unread, because {condition}. If one was for an agent, {remedy}.")
 }
+
+#[cfg(test)]
+mod tests {
+    use strum::IntoEnumIterator;
+
+    use super::*;
+
+    #[test]
+    fn once_the_agent_has_asked_a_question_nothing_says_that_it_did_not_run() {
+        for end in JobEnd::iter() {
+            let said = format!("{} {}", task_ended(end), answer_refused(end));
+            assert!(!said.contains("nothing was run") && !said.contains("not run"), "{said}");
+        }
+    }
+}

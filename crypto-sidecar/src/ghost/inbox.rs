@@ -70,7 +70,7 @@ impl Ghost {
             self.inbox.long_poll = None;
         } else if self.inbox.long_poll.is_none() {
             let (homeserver, cursor) = (self.homeserver.clone(), self.inbox.cursor.clone());
-            let pause = self.inbox.failed_polls.checked_sub(1).map(|earlier| Backoff::NEIGHBOUR.delay(earlier));
+            let pause = self.inbox.failed_polls.checked_sub(1).map(|earlier| Backoff::RECONNECT.delay(earlier));
             let poll = async move {
                 sleep(pause.unwrap_or_default()).await;
                 (Instant::now(), homeserver.sync(cursor, LONG_POLL).await)

@@ -37,7 +37,8 @@ fn snapshot(state: &str, artifacts: &[(&str, &str)], history: &[&str]) -> Value 
 fn tokens_in_any_shape_grow_one_text_which_no_copy_doubles() {
     let whole = TOKENS.concat();
     let so_far = |place: usize| TOKENS[..=place].concat();
-    let shapes: [&dyn Fn(usize, &str) -> Value; 6] = [
+    type Shape<'a> = &'a dyn Fn(usize, &str) -> Value;
+    let shapes: [Shape; 6] = [
         &|_, token| working(token),
         &|place, _| working(&so_far(place)),
         &|_, token| said(&[token]),

@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use futures_util::TryStreamExt;
 use indexmap::IndexMap;
 use secrecy::{ExposeSecret, SecretString};
 use sqlx::{
-    AssertSqlSafe, Column, Connection, Either, Executor, PgConnection, Row, TypeInfo,
-    postgres::{PgConnectOptions, PgRow},
+    AssertSqlSafe, Column, Connection, Executor, PgConnection, Row, TypeInfo,
+    postgres::{PgConnectOptions, PgQueryResult, PgRow},
 };
 use tokio::time::timeout;
 
@@ -103,7 +102,7 @@ pub fn combine_writes(writes: Vec<Sql>, tables: &[&str]) -> Vec<Sql> {
 /// Without parameters, `sql` may be several statements.
 pub async fn run(connection: &mut PgConnection, sql: &Sql) -> Result<Rows> {
     let text = AssertSqlSafe(&*sql.text);
-    let mut results = if sql.parameters.is_empty() {
+    let results = if sql.parameters.is_empty() {
         connection.fetch_many(text)
     } else {
         connection.fetch_many(sql.parameters.iter().fold(sqlx::query(text), |query, parameter| match parameter {
@@ -112,19 +111,7 @@ pub async fn run(connection: &mut PgConnection, sql: &Sql) -> Result<Rows> {
             Value::Bytes(bytes) => query.bind(bytes),
         }))
     };
-    let mut rows = Rows::default();
-    while let Some(result) = results.try_next().await? {
-        match result {
-            Either::Left(done) => rows.changed = done.rows_affected(),
-            Either::Right(row) => {
-                if rows.columns.is_empty() {
-                    rows.columns = row.columns().iter().map(|column| column.name().into()).collect();
-                }
-                rows.values.push((0..row.len()).map(|column| value(&row, column)).collect::<sqlx::Result<_>>()?);
-            }
-        }
-    }
-    Ok(rows)
+    Rows::collect(results, PgQueryResult::rows_affected, value).await
 }
 
 fn value(row: &PgRow, column: usize) -> sqlx::Result<Value> {

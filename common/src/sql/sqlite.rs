@@ -2,10 +2,9 @@
 
 use std::{path::Path, time::Duration};
 
-use futures_util::TryStreamExt;
 use sqlx::{
-    AssertSqlSafe, Column, ConnectOptions, Either, Executor, Row, SqliteConnection, TypeInfo, ValueRef,
-    sqlite::{SqliteConnectOptions, SqliteRow},
+    AssertSqlSafe, ConnectOptions, Executor, Row, SqliteConnection, TypeInfo, ValueRef,
+    sqlite::{SqliteConnectOptions, SqliteQueryResult, SqliteRow},
 };
 
 use super::{Durability, Result, Sql, Value, pool::Mode, value::Rows};
@@ -46,20 +45,8 @@ pub async fn run(connection: &mut SqliteConnection, sql: &Sql) -> Result<Rows> {
         Value::Text(text) => query.bind(text),
         Value::Bytes(bytes) => query.bind(bytes),
     });
-    let mut results = connection.fetch_many(query);
-    let mut rows = Rows::default();
-    while let Some(result) = results.try_next().await? {
-        match result {
-            Either::Left(done) => rows.changed = done.rows_affected(),
-            Either::Right(row) => {
-                if rows.columns.is_empty() {
-                    rows.columns = row.columns().iter().map(|column| column.name().into()).collect();
-                }
-                rows.values.push((0..row.len()).map(|column| value(&row, column)).collect::<sqlx::Result<_>>()?);
-            }
-        }
-    }
-    Ok(rows)
+    let results = connection.fetch_many(query);
+    Rows::collect(results, SqliteQueryResult::rows_affected, value).await
 }
 
 fn value(row: &SqliteRow, column: usize) -> sqlx::Result<Value> {

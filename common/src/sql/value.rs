@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 
+use futures_util::{TryStreamExt, stream::BoxStream};
 use serde::{
     Deserializer,
     de::{
@@ -10,6 +11,7 @@ use serde::{
     },
     forward_to_deserialize_any,
 };
+use sqlx::{Column, Either};
 
 use super::{Error, Result};
 
@@ -81,6 +83,27 @@ pub struct Rows {
 }
 
 impl Rows {
+    /// Gathers what a driver streams for one statement. `changed` and `value` read that driver's own types.
+    pub(super) async fn collect<Done, R: sqlx::Row>(
+        mut results: BoxStream<'_, sqlx::Result<Either<Done, R>>>,
+        changed: fn(&Done) -> u64,
+        value: fn(&R, usize) -> sqlx::Result<Value>,
+    ) -> Result<Self> {
+        let mut rows = Self::default();
+        while let Some(result) = results.try_next().await? {
+            match result {
+                Either::Left(done) => rows.changed = changed(&done),
+                Either::Right(row) => {
+                    if rows.columns.is_empty() {
+                        rows.columns = row.columns().iter().map(|column| column.name().into()).collect();
+                    }
+                    rows.values.push((0..row.len()).map(|column| value(&row, column)).collect::<sqlx::Result<_>>()?);
+                }
+            }
+        }
+        Ok(rows)
+    }
+
     /// How many there are.
     pub fn count(&self) -> usize {
         self.values.len()

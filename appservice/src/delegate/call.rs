@@ -12,7 +12,7 @@ use crate::{
         Private,
         agent::Agent,
         job::{Arrival, Context, JobEnd, Prompt},
-        room::{MembershipState, RoomFacts},
+        room::{MAX_DIRECT_CHAT_MEMBERS, MembershipState, RoomFacts},
     },
     policy::admission::vet,
     retry::RetryReason,
@@ -84,7 +84,7 @@ impl Worker {
         if prompt.is_direct {
             let read_at = clock::now();
             let members = room.members().await.map_err(unreadable_room)?.len();
-            if members > 2 {
+            if members > MAX_DIRECT_CHAT_MEMBERS {
                 note_member_count(ledger, rules, &facts.id, members, read_at).await?;
                 return Err(Stop::End(JobEnd::NotDirect));
             }

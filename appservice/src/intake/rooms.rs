@@ -8,7 +8,7 @@ use crate::{
         EventId, RoomId, Timestamp, UserId,
         event::{Body, Event, Invite, Membership},
         job::JobEnd,
-        room::{MembershipState, RoomFacts},
+        room::{MAX_DIRECT_CHAT_MEMBERS, MembershipState, RoomFacts},
     },
     policy::{
         Rules,
@@ -150,7 +150,7 @@ pub async fn note_member_count(
     read_at: Timestamp,
 ) -> Done {
     let mut transaction = ledger.begin(&[room], read_at).await?;
-    let is_crowded = members > 2;
+    let is_crowded = members > MAX_DIRECT_CHAT_MEMBERS;
     let facts = transaction.read(rooms::facts(room)).await?;
     for ghost in facts.ghosts.iter().filter(|ghost| is_crowded && ghost.is_uncounted()) {
         let jobs = transaction.read(jobs::open_of(room, &ghost.ghost_mxid)).await?;

@@ -5,6 +5,9 @@ use strum::Display;
 
 use super::{RoomId, Timestamp, UserId};
 
+/// A ghost and one person, counting invitees.
+pub const MAX_DIRECT_CHAT_MEMBERS: usize = 2;
+
 #[derive(Clone, Debug, Deserialize)]
 pub struct RoomFacts {
     pub id: RoomId,

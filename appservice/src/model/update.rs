@@ -99,6 +99,10 @@ pub enum Part {
 }
 
 impl Part {
+    pub fn as_file(&self) -> Option<&File> {
+        if let Self::File(file) = self { Some(file) } else { None }
+    }
+
     /// About how much memory it takes.
     pub fn size(&self) -> usize {
         let content = match self {

@@ -97,7 +97,7 @@ impl Artifacts {
 
     pub fn files(&self) -> impl Iterator<Item = &File> {
         let parts = self.with_purpose(Purpose::Answer).flat_map(|known| &known.artifact.parts);
-        parts.filter_map(|part| if let Part::File(file) = part { Some(file) } else { None })
+        parts.filter_map(Part::as_file)
     }
 
     pub fn hold_more_than(&self, other: &Self) -> bool {

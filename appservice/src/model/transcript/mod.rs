@@ -190,19 +190,25 @@ impl Transcript {
 
     /// An agent may go on showing a question for a moment after it has been answered.
     pub fn shows_old_question(&self) -> bool {
-        let is_same = self.earlier.question_id.as_ref() == Some(&self.status.message.id);
-        self.state() == TaskState::InputRequired && is_same && !self.has_moved_on
+        self.is_old_question(&self.status)
+    }
+
+    fn is_old_question(&self, status: &Status) -> bool {
+        let is_same = self.earlier.question_id.as_ref() == Some(&status.message.id);
+        status.state == TaskState::InputRequired && is_same && !self.has_moved_on
+    }
+
+    fn is_settled_by(&self, status: &Status) -> bool {
+        status.state != TaskState::Working && !self.is_old_question(status)
     }
 
     /// Whether the turn is over, by a question or by the end of the task.
     pub fn is_settled(&self) -> bool {
-        self.state() != TaskState::Working && !self.shows_old_question()
+        self.is_settled_by(&self.status)
     }
 
     pub fn would_be_settled_by(&self, change: &Change) -> bool {
-        let Change::Snapshot { status, .. } = change else { return false };
-        let is_old = self.earlier.question_id.as_ref() == Some(&status.message.id) && !self.has_moved_on;
-        status.state.has_ended() || status.state == TaskState::InputRequired && !is_old
+        matches!(change, Change::Snapshot { status, .. } if self.is_settled_by(status))
     }
 
     /// Those that the agent gave. If it named no context, it goes on with the one that it was sent.
@@ -324,10 +330,7 @@ impl Transcript {
 
     fn files(&self) -> Vec<File> {
         let mut files = Vec::from_iter(self.artifacts.files());
-        let closing = self.status.message.parts.iter().filter_map(|part| match part {
-            Part::File(file) => Some(file),
-            _ => None,
-        });
+        let closing = self.status.message.parts.iter().filter_map(Part::as_file);
         // A server may send a file both in a status and as an artifact.
         for copies in [Vec::from_iter(&self.speech.files), closing.collect()] {
             let known = files.len();

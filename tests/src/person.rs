@@ -319,6 +319,13 @@ impl Person {
         self.timeline.borrow().clone()
     }
 
+    /// Waits until this client has all that the homeserver has of the room now.
+    pub async fn catches_up(&self, room: &str) {
+        let page = self.call(Method::GET, &format!("rooms/{room}/messages?dir=b&limit=1"), Value::Null).await;
+        let has_latest = async || self.timeline.borrow().iter().any(|heard| page["chunk"][0]["event_id"] == heard.id());
+        eventually("the client to catch up", has_latest).await;
+    }
+
     /// The messages of `sender` so far.
     pub fn heard(&self, room: &str, sender: &str) -> Vec<Heard> {
         let is_message = |heard: &Heard| heard.was_encrypted || heard.event["type"] == "m.room.message";

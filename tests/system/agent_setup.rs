@@ -43,6 +43,7 @@ async fn each_cause_of_failure_has_its_own_sentence_and_no_agents_words_enter_a_
             w.sotto.run("sotto", &["explain", &asked]).contains(reason)
                 && w.sotto.run("sotto", &["jobs"]).contains(reason)
         );
+        owner.catches_up(&room).await;
         assert!(sentences.insert(owner.heard(&room, &w.ghost).pop().unwrap().text().to_owned()), "{reason}");
     }
     let asked = owner.mention(&room, &w.ghost, "/fail-leakmarker").await;

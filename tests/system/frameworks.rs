@@ -27,6 +27,7 @@ fn recipe(title: &str, script: &str) -> String {
 async fn turn(w: &World, asker: &Person, room: &str, prompt: &str) -> (Vec<Heard>, String) {
     let before = asker.heard(room, &w.ghost).len();
     let record = w.sotto.audited(DELEGATION, &asker.mention(room, &w.ghost, prompt).await).await;
+    asker.catches_up(room).await;
     let said = asker.heard(room, &w.ghost).split_off(before);
     assert!(
         said.iter().all(|heard| heard.was_encrypted && record["reply_event_id"] == heard.original_id()),

@@ -28,7 +28,7 @@ pub async fn intervene(
 ) -> Result<Option<bool>, RetryReason> {
     let (Intervention::Cancel(id) | Intervention::DropReply(id) | Intervention::Dismiss(id)) = intervention;
     let mut transaction = ledger.begin_exclusive(now).await?;
-    let Some(snapshot) = transaction.read(jobs::find(id)).await? else { return Ok(None) };
+    let Some(snapshot) = transaction.read(jobs::find(&ledger.key, id)).await? else { return Ok(None) };
     let mut plan = JobPlan::new(snapshot, conduct, now);
     let job = plan.job();
     let applies = match intervention {
@@ -53,7 +53,7 @@ pub async fn intervene(
 /// After a restore: nothing sent before `now` starts. Returns how many jobs may have run since the backup.
 pub async fn mark_restored(ledger: &Ledger, conduct: &Conduct, now: Timestamp) -> Result<usize, RetryReason> {
     let mut transaction = ledger.begin_exclusive(now).await?;
-    let open = transaction.read(jobs::all_open()).await?;
+    let open = transaction.read(jobs::all_open(&ledger.key)).await?;
     let uncertain = open.iter().filter(|snapshot| snapshot.job.state.task().is_none()).count();
     upkeep::set_restored(&mut transaction);
     transaction.apply(JobPlan::for_each(open, conduct, now, JobPlan::doubt_since_backup)?);

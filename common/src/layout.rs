@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::key_file::KeyFile;
+
 /// The sidecar's socket, relative to either process's folder.
 pub const SIDECAR_SOCKET: &str = "../run/crypto.sock";
 
@@ -23,6 +25,11 @@ impl Layout {
     /// The appservice's settings.
     pub fn app_settings(&self) -> PathBuf {
         self.app().join("sotto.toml")
+    }
+
+    /// The key of the ledger's content.
+    pub fn ledger_key(&self) -> KeyFile {
+        KeyFile(self.app().join("ledger.key"))
     }
 
     /// Where commands reach the running appservice.

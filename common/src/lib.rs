@@ -6,6 +6,7 @@ pub mod commands;
 mod fail_point;
 pub mod files;
 pub mod homeserver;
+pub mod key_file;
 pub mod layout;
 pub mod link;
 pub mod listen;

@@ -34,7 +34,7 @@ CREATE TABLE bridge_file_chunks (
     marker TEXT NOT NULL,
     place BIGINT NOT NULL,
     job_id BIGINT NOT NULL REFERENCES bridge_delegations ON DELETE CASCADE,
-    base64 TEXT NOT NULL,
+    content TEXT NOT NULL,
     PRIMARY KEY (marker, place)
 );
 CREATE INDEX bridge_file_chunks_job ON bridge_file_chunks (job_id);

@@ -3,7 +3,7 @@
 use sotto_common::sql::IntoQuery;
 
 use crate::{
-    ledger::{Query, Transaction, cancel_requests, envelopes, jobs},
+    ledger::{ContentKey, Query, Transaction, cancel_requests, envelopes, jobs},
     model::{EventId, RoomId, event::Origin},
     policy::{
         Rules,
@@ -12,8 +12,8 @@ use crate::{
     retry::RetryReason,
 };
 
-pub fn target(room: &RoomId, event: &EventId) -> Query<Target> {
-    let reads = (jobs::open_behind(room, event), envelopes::live_among(room, &[event]), Query::ready(event.clone()));
+pub fn target(key: &ContentKey, room: &RoomId, event: &EventId) -> Query<Target> {
+    let reads = (jobs::open_behind(key, room, event), envelopes::live_among(room, &[event]), Query::ready(event.clone()));
     reads.into_query().map(|(jobs, mut envelopes, event)| Target {
         event,
         jobs,
@@ -28,7 +28,7 @@ pub(super) async fn request(
     origin: &Origin,
     event: &EventId,
 ) -> Result<bool, RetryReason> {
-    let read = (target(&origin.room, event), cancel_requests::count(&origin.room, &origin.sender));
+    let read = (target(transaction.key(), &origin.room, event), cancel_requests::count(&origin.room, &origin.sender));
     let (target, waiting) = transaction.read(read).await?;
     let is_cancellable = target.asker().is_some();
     transaction.apply(cancels::request(origin, target, waiting, rules, transaction.now)?);

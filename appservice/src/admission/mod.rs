@@ -10,7 +10,7 @@ pub use request::Request;
 use sotto_common::sql::IntoQuery;
 
 use crate::{
-    ledger::{Query, Transaction, events, jobs},
+    ledger::{ContentKey, Query, Transaction, events, jobs},
     model::{
         Timestamp,
         event::{Body, Origin},
@@ -25,16 +25,16 @@ use crate::{
 };
 
 /// What routing needs to know of the events that the message relates to. For most messages it reads nothing.
-pub fn routing_facts(origin: &Origin, body: &Body, room: &RoomFacts) -> Query<RoutingFacts> {
+pub fn routing_facts(key: &ContentKey, origin: &Origin, body: &Body, room: &RoomFacts) -> Query<RoutingFacts> {
     let relation = match body {
         Body::Cancel(event) => {
-            let is_cancellable = cancels::target(&origin.room, event).map(|target| target.asker().is_some());
+            let is_cancellable = cancels::target(key, &origin.room, event).map(|target| target.asker().is_some());
             return is_cancellable.map(|is_cancellable| RoutingFacts { is_cancellable, ..RoutingFacts::default() });
         }
         Body::Message(message) if message.addressed.iter().all(|user| room.ghost(user).is_none()) => &message.relation,
         _ => return Query::ready(RoutingFacts::default()),
     };
-    let questions = jobs::awaiting_input_from(&origin.room, &origin.sender).only_if(relation.replies_to.is_some());
+    let questions = jobs::awaiting_input_from(key, &origin.room, &origin.sender).only_if(relation.replies_to.is_some());
     let thread = relation.thread.as_ref().map_or(Query::ready(Vec::new()), |root| events::thread_before(origin, root));
     let replies_to = relation.replies_to.clone();
     (questions, thread).into_query().map(move |(questions, thread)| {

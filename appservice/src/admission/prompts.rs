@@ -4,7 +4,7 @@ use sotto_common::sql::IntoQuery;
 
 use super::Request;
 use crate::{
-    ledger::{Query, Transaction, capacity, events, jobs, rooms},
+    ledger::{ContentKey, Query, Transaction, capacity, events, jobs, rooms},
     model::{Timestamp, UserId, event::Origin, message::Said},
     policy::{
         Rules,
@@ -34,7 +34,7 @@ pub async fn admit(
 
     let buckets = job_buckets(origin, &rules.limits).map(|bucket| bucket.name);
     let buckets = capacity::buckets(buckets.into_iter().chain(notices::bucket_names(origin)));
-    let read = (rooms::facts(&origin.room), facts(origin, &subject, &targets, now), buckets);
+    let read = (rooms::facts(&origin.room), facts(transaction.key(), origin, &subject, &targets, now), buckets);
     let (room, facts, levels) = transaction.read(read).await?;
     transaction.buckets.learn(levels);
 
@@ -55,12 +55,12 @@ pub async fn admit(
     Ok(())
 }
 
-fn facts(origin: &Origin, subject: &Subject, targets: &[(UserId, Addressed)], now: Timestamp) -> Query<PromptFacts> {
+fn facts(key: &ContentKey, origin: &Origin, subject: &Subject, targets: &[(UserId, Addressed)], now: Timestamp) -> Query<PromptFacts> {
     let conversations = Vec::from_iter(targets.iter().map(|(ghost, _)| subject.mention(origin, ghost).conversation()));
     let reads = (
         events::arrival(&origin.event),
         jobs::ghosts_handling(&subject.event),
-        jobs::awaiting_input_from(&origin.room, &origin.sender),
+        jobs::awaiting_input_from(key, &origin.room, &origin.sender),
         jobs::conversations(&conversations),
         capacity::budgets(&origin.room, now),
     );

@@ -93,6 +93,7 @@ impl Init {
         files::write_private(&layout.app_settings(), app.concat().as_bytes())?;
         files::write_private(&layout.crypto_settings(), crypto.as_bytes())?;
         files::write_private(&layout.registration(), self.registration(&id, &as_token, &hs_token).as_bytes())?;
+        layout.ledger_key().read_or_create()?;
         if self.database_url.is_none() {
             Ledger::create(&ledger::embedded(&layout)).await?;
         }

@@ -115,7 +115,7 @@ async fn intervene(intervention: Intervention, One { job, dir }: One) -> Result<
     let applied = match Running(&layout).intervene(intervention).await? {
         Some(applied) => applied,
         None => {
-            let ledger = Ledger::open(&config.ledger).await?;
+            let ledger = Ledger::open(&config.ledger, &config.ledger_key).await?;
             let applied = operator::intervene(&ledger, &config.conduct, intervention, clock::now()).await;
             ledger.close().await;
             applied?

@@ -34,6 +34,13 @@ pub async fn restored(layout: &Layout) -> Result<()> {
     set_floor(&config, &config.ledger).await
 }
 
+pub async fn rotate_key(layout: &Layout) -> Result<()> {
+    let config = Config::load(layout)?;
+    Ledger::open(&config.ledger, &config.ledger_key).await?.rotate_key(&config.ledger_key).await?;
+    println!("ledger.key is new, and the earlier key is gone. Give the new one to every other replica.");
+    Ok(())
+}
+
 pub async fn move_to_postgres(layout: &Layout) -> Result<()> {
     let (config, url) = (Config::load(layout)?, process::read_secret("The URL of an empty database")?);
     println!("{}", SCHEMA.move_to_postgres(&config.ledger, &url, &layout.app_settings()).await?);
@@ -41,7 +48,7 @@ pub async fn move_to_postgres(layout: &Layout) -> Result<()> {
 }
 
 async fn set_floor(config: &Config, location: &Location) -> Result<()> {
-    let ledger = Ledger::open(location).await?;
+    let ledger = Ledger::open(location, &config.ledger_key).await?;
     ensure!(ledger.is_alone(), "another sotto is using this ledger; stop every replica first");
     let uncertain = operator::mark_restored(&ledger, &config.conduct, clock::now()).await?;
     ledger.close().await;

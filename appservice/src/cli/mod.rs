@@ -104,6 +104,8 @@ enum Action {
     Restored(Dir),
     /// Replace both tokens, in the settings and in the registration
     RotateTokens(Dir),
+    /// Replace the key of the ledger's content. Every appservice must be stopped
+    RotateLedgerKey(Dir),
     /// Make, or replace, the certificates for mutual TLS between appservices and sidecars
     Certificates(Dir),
     /// Move a stopped installation's ledger from SQLite to PostgreSQL. It reads the URL from standard input
@@ -146,6 +148,7 @@ impl Command {
             Action::Restore { file, dir } => ledger::restore(&dir.layout(), &file).await,
             Action::Restored(dir) => ledger::restored(&dir.layout()).await,
             Action::RotateTokens(dir) => tokens::rotate(&dir.layout()),
+            Action::RotateLedgerKey(dir) => ledger::rotate_key(&dir.layout()).await,
             Action::Certificates(dir) => certificates::run(&dir.layout()),
             Action::MoveToPostgres(dir) => ledger::move_to_postgres(&dir.layout()).await,
             Action::Health(dir) => Running(&dir.layout()).check("healthz").await?.context(NOT_RUNNING),

@@ -14,6 +14,7 @@ use std::{
 use anyhow::Result;
 use secrecy::SecretString;
 use sotto_common::{
+    key_file::KeyFile,
     layout::Layout,
     settings::{Format, Section, SettingsFile, SharedSettings},
     sql::Location,
@@ -41,6 +42,7 @@ pub struct Config {
     pub listen: SocketAddr,
     pub metrics_listen: SocketAddr,
     pub ledger: Location,
+    pub ledger_key: KeyFile,
     /// None, one on a Unix socket, or any number over mutual TLS.
     pub sidecars: Vec<Address>,
     /// What paths are relative to.
@@ -91,6 +93,7 @@ impl Config {
             metrics_listen: top.or("metrics_listen", DEFAULT_METRICS_LISTEN, "Where the metrics are served."),
             ledger: top.or("database_url", ledger::embedded(layout), "A `postgres://` URL for the ledger. Without it the ledger is in SQLite."),
             sidecars: top.list_or("sidecar", &[], "The sidecar's socket, as `init` writes it, or `https://HOST:PORT` of each sidecar. With none, only clear rooms are served."),
+            ledger_key: layout.ledger_key(),
             folder: layout.app(),
             concurrency: top.or("concurrency", 64u32, "How many agent calls run at once, and how many sends. One agent gets three quarters at most. Up to half of the calls stream; the rest are polled.") as usize,
             limits: read_limits(top),

@@ -29,7 +29,7 @@ impl Worker {
     pub(super) async fn call(&mut self) -> Step<Exchange> {
         let stage = self.stage.clone();
         let mention = self.job.work.mention.clone();
-        let prompt = self.job.work.turn.prompt.clone().ok_or(Stop::End(JobEnd::InternalError))?;
+        let prompt = self.job.work.turn.prompt.clone().ok_or(Stop::End(JobEnd::ContentLost))?;
         let agent = stage.rules.agent(&mention.ghost_mxid);
         let agent = vet(&mention, agent.as_deref(), &stage.rules.limits, clock::now()).map_err(Stop::End)?;
         let read = (rooms::facts(&mention.room_id), conversations::context(&self.job.work));

@@ -45,7 +45,7 @@ impl Commits<'_> {
         job: &Leased<Job>,
         step: impl FnOnce(&mut JobPlan) -> Planned,
     ) -> Result<Job, RetryReason> {
-        let snapshot = transaction.read_under(&job.lease, jobs::get(job.lease.id)).await?;
+        let snapshot = transaction.read_under(&job.lease, jobs::get(&self.ledger.key, job.lease.id)).await?;
         let mut plan = JobPlan::new(snapshot, self.conduct, transaction.now);
         step(&mut plan)?;
         let (changed, effects) = plan.finish();

@@ -227,7 +227,8 @@ impl RoomWorker {
             Err(next) => unrequested(envelope, None, next),
             Ok(peeked) => {
                 let origin = envelope.origin();
-                let facts = self.stage.ledger.read(admission::routing_facts(&origin, &peeked.body, room)).await?;
+                let ledger = &self.stage.ledger;
+                let facts = ledger.read(admission::routing_facts(&ledger.key, &origin, &peeked.body, room)).await?;
                 match routing::route(origin, &peeked.body, room, &facts, &self.stage.rules) {
                     None => unrequested(envelope, Some(peeked.plaintext.message_index), Next::End(EnvelopeEnd::Opened)),
                     Some(routed) => {

@@ -36,7 +36,7 @@ impl Stage for Moderators {
         let CancelRequest { matrix_event_id: by, room_id: room, target_event_id: event, .. } = &request.work;
         let is_moderator = self.is_from_a_moderator(&request.work).await?;
         let mut transaction = self.ledger.begin(&[room], clock::now()).await?;
-        let target = transaction.read_under(&request.lease, target(room, event)).await?;
+        let target = transaction.read_under(&request.lease, target(&self.ledger.key, room, event)).await?;
         cancel_requests::delete(&mut transaction, &request.lease);
         if is_moderator {
             transaction.apply(cancel(target, by, &self.rules, transaction.now)?);

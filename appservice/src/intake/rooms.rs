@@ -120,7 +120,7 @@ async fn stop_jobs(
     end: JobEnd,
     by: &EventId,
 ) -> Done {
-    let jobs = transaction.read(jobs::open_of(room, of)).await?;
+    let jobs = transaction.read(jobs::open_of(transaction.key(), room, of)).await?;
     transaction.apply(decide::stop_jobs(jobs, end, by, rules, transaction.now)?);
     Ok(())
 }
@@ -153,7 +153,7 @@ pub async fn note_member_count(
     let is_crowded = members > MAX_DIRECT_CHAT_MEMBERS;
     let facts = transaction.read(rooms::facts(room)).await?;
     for ghost in facts.ghosts.iter().filter(|ghost| is_crowded && ghost.is_uncounted()) {
-        let jobs = transaction.read(jobs::open_of(room, &ghost.ghost_mxid)).await?;
+        let jobs = transaction.read(jobs::open_of(transaction.key(), room, &ghost.ghost_mxid)).await?;
         transaction.apply(decide::drop_direct_prompts(jobs, rules, read_at)?);
     }
     memberships::save_count(&mut transaction, room, is_crowded, read_at);

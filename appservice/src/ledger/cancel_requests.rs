@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 
-use super::{Lease, Query, Queue, Transaction, Work};
+use super::{ContentKey, Lease, Query, Queue, Transaction, Work};
 use crate::model::{EventId, RoomId, UserId};
 
 #[derive(Debug, Deserialize)]
@@ -18,7 +18,7 @@ impl Work for CancelRequest {
 
     const QUEUE: Queue = Queue::CancelRequests;
 
-    fn from_row(row: Self) -> Option<Self> {
+    fn from_row(row: Self, _: &ContentKey) -> Option<Self> {
         Some(row)
     }
 }

@@ -4,8 +4,9 @@ use serde::Deserialize;
 use sotto_common::sql::{self, IntoQuery, Sql};
 
 use super::{
-    Query, Queue, Transaction, Work,
-    columns::{Json, parsed},
+    ContentKey, Query, Queue, Transaction, Work,
+    columns::Json,
+    content_key::{Cell, Column},
     controls, outbox,
 };
 use crate::{
@@ -89,7 +90,8 @@ impl Work for Job {
     const QUEUE: Queue = Queue::Jobs;
 
     /// Content that cannot be read is left out, so that its job can still be ended.
-    fn from_row(row: JobRow) -> Option<Self> {
+    fn from_row(row: JobRow, key: &ContentKey) -> Option<Self> {
+        let cell = |column: Column| column.of(&row.matrix_event_id, &row.ghost_mxid);
         Some(Self {
             id: Some(row.id),
             state: row.state()?,
@@ -98,8 +100,8 @@ impl Work for Job {
             turn: Turn {
                 number: row.turn,
                 began_at: row.turn_began_at,
-                prompt: parsed(row.prompt),
-                placeholder: parsed(row.placeholder).unwrap_or_default(),
+                prompt: key.decrypt_json(&cell(Column::PROMPT), row.prompt.as_deref()),
+                placeholder: key.decrypt_json(&cell(Column::PLACEHOLDER), row.placeholder.as_deref()).unwrap_or_default(),
             },
             mention: Mention {
                 matrix_event_id: row.matrix_event_id,
@@ -115,36 +117,36 @@ impl Work for Job {
     }
 }
 
-pub fn find(id: i64) -> Query<Option<JobSnapshot>> {
-    snapshots(sql!("$1", id)).map(|mut jobs| jobs.pop())
+pub fn find(key: &ContentKey, id: i64) -> Query<Option<JobSnapshot>> {
+    snapshots(key, sql!("$1", id)).map(|mut jobs| jobs.pop())
 }
 
-pub fn get(id: i64) -> Query<JobSnapshot> {
-    find(id).try_map(|job| job.ok_or(sql::Error::Damaged))
+pub fn get(key: &ContentKey, id: i64) -> Query<JobSnapshot> {
+    find(key, id).try_map(|job| job.ok_or(sql::Error::Damaged))
 }
 
 pub fn state_name(id: i64) -> Query<StateName> {
     Query::one(sql!("SELECT state FROM bridge_delegations WHERE id = $1", id)).map(|(state,)| state)
 }
 
-pub fn all_open() -> Query<Vec<JobSnapshot>> {
-    snapshots(sql!(OPEN))
+pub fn all_open(key: &ContentKey) -> Query<Vec<JobSnapshot>> {
+    snapshots(key, sql!(OPEN))
 }
 
 /// The room's open jobs of which `user` is the asker or the ghost.
-pub fn open_of(room: &RoomId, user: &UserId) -> Query<Vec<JobSnapshot>> {
-    snapshots(sql!(format!("{OPEN} AND room_id = $1 AND $2 IN (sender_mxid, ghost_mxid)"), room, user))
+pub fn open_of(key: &ContentKey, room: &RoomId, user: &UserId) -> Query<Vec<JobSnapshot>> {
+    snapshots(key, sql!(format!("{OPEN} AND room_id = $1 AND $2 IN (sender_mxid, ghost_mxid)"), room, user))
 }
 
 /// The open jobs that the event prompted, or that posted it.
-pub fn open_behind(room: &RoomId, event: &EventId) -> Query<Vec<JobSnapshot>> {
+pub fn open_behind(key: &ContentKey, room: &RoomId, event: &EventId) -> Query<Vec<JobSnapshot>> {
     let is_behind =
         "matrix_event_id = $2 OR EXISTS (SELECT 1 FROM bridge_outbox WHERE job_id = j.id AND event_id = $2)";
-    snapshots(sql!(format!("{OPEN} AND room_id = $1 AND ({is_behind})"), room, event))
+    snapshots(key, sql!(format!("{OPEN} AND room_id = $1 AND ({is_behind})"), room, event))
 }
 
-pub fn awaiting_input_from(room: &RoomId, asker: &UserId) -> Query<Vec<JobSnapshot>> {
-    snapshots(sql!(format!("{OPEN} AND room_id = $1 AND sender_mxid = $2 AND state = 'awaiting_input'"), room, asker))
+pub fn awaiting_input_from(key: &ContentKey, room: &RoomId, asker: &UserId) -> Query<Vec<JobSnapshot>> {
+    snapshots(key, sql!(format!("{OPEN} AND room_id = $1 AND sender_mxid = $2 AND state = 'awaiting_input'"), room, asker))
 }
 
 /// The ghosts for which the event is a job or a control.
@@ -163,18 +165,23 @@ pub fn conversations(conversations: &[String]) -> Query<Vec<ConversationFacts>> 
 }
 
 /// `ids` selects the jobs. One whose row cannot be read is left out, so that it holds up nothing else.
-fn snapshots(ids: Sql) -> Query<Vec<JobSnapshot>> {
-    let (controls, messages) = (controls::of_jobs(&ids), outbox::of_jobs(&ids));
+fn snapshots(key: &ContentKey, ids: Sql) -> Query<Vec<JobSnapshot>> {
+    let (controls, messages) = (controls::of_jobs(key, &ids), outbox::of_jobs(&ids));
     let text = format!("SELECT * FROM bridge_delegations WHERE id IN ({}) ORDER BY id", ids.text);
     let rows = Query::<Vec<JobRow>>::readable(Sql { text: text.into(), parameters: ids.parameters });
-    (rows, controls, messages).into_query().map(|(rows, mut controls, mut messages)| {
+    let key = key.clone();
+    (rows, controls, messages).into_query().map(move |(rows, mut controls, mut messages)| {
         let snapshot = |row: JobRow| {
             let controls = controls.extract_if(.., |(job, _)| *job == row.id).map(|(_, control)| control).collect();
             let messages = messages.extract_if(.., |message| message.job_id == row.id).collect();
-            Some(JobSnapshot { job: Job::from_row(row)?, controls, messages })
+            Some(JobSnapshot { job: Job::from_row(row, &key)?, controls, messages })
         };
         rows.into_iter().filter_map(snapshot).collect()
     })
+}
+
+fn cell(column: Column, mention: &Mention) -> Cell {
+    column.of(&mention.matrix_event_id, &mention.ghost_mxid)
 }
 
 pub(super) fn insert(transaction: &mut Transaction, job: &Job, due_at: Option<Timestamp>, follow_ups: i64) {
@@ -194,7 +201,7 @@ pub(super) fn insert(transaction: &mut Transaction, job: &Job, due_at: Option<Ti
         mention.arrived_as,
         job.target_fingerprint,
         job.state.name(),
-        job.turn.prompt.as_ref().map(Json),
+        job.turn.prompt.as_ref().and_then(|prompt| transaction.key().encrypt_json(&cell(Column::PROMPT, mention), prompt)),
         mention.origin_server_ts,
         mention.received_at,
         due_at,
@@ -208,6 +215,7 @@ pub(super) fn insert(transaction: &mut Transaction, job: &Job, due_at: Option<Ti
 }
 
 pub(super) fn save(transaction: &mut Transaction, Job { id, mention, agent_version, state, turn, .. }: &Job) {
+    let key = transaction.key();
     let (ids, conclusion) = (state.ids(), state.conclusion());
     let (asked_at, question_sent_at, ended_at) = match state {
         JobState::AwaitingInput { asked_at, question_sent_at, .. } => (Some(*asked_at), *question_sent_at, None),
@@ -227,8 +235,8 @@ pub(super) fn save(transaction: &mut Transaction, Job { id, mention, agent_versi
         agent_version,
         turn.number,
         turn.began_at,
-        state.is_open().then_some(Json(&turn.prompt)),
-        (turn.placeholder != Placeholder::default()).then_some(Json(&turn.placeholder)),
+        state.is_open().then(|| key.encrypt_json(&cell(Column::PROMPT, mention), &turn.prompt)),
+        (turn.placeholder != Placeholder::default()).then(|| key.encrypt_json(&cell(Column::PLACEHOLDER, mention), &turn.placeholder)),
         state.called_at(),
         state.called_at().map(|_| mention.a2a_message_id(&mention.matrix_event_id).to_string()),
         ids.task,

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sotto_common::sql::{Durability, Row};
 
 use super::{
-    Error, Ledger, Query, Result, Transaction,
+    ContentKey, Error, Ledger, Query, Result, Transaction,
     columns::{Json, parsed},
     outbox,
 };
@@ -93,7 +93,7 @@ pub trait Work: Sized + Send + 'static {
     const ALSO_SET: &str = "";
     const ALSO_RETURN: &str = "";
 
-    fn from_row(row: Self::Row) -> Option<Self>;
+    fn from_row(row: Self::Row, key: &ContentKey) -> Option<Self>;
 }
 
 /// A row that has no lease.
@@ -144,7 +144,7 @@ impl Ledger {
             self.database.execute(sql!(claim, self.database.process, token, Json(ids), now), W::DURABILITY).await?;
         let leased = |(LeaseRow { id, retries }, row): (LeaseRow, Option<W::Row>)| Leased {
             lease: Lease { queue: W::QUEUE, id, token, retries: parsed(retries).unwrap_or_default() },
-            work: row.and_then(W::from_row),
+            work: row.and_then(|row| W::from_row(row, &self.key)),
         };
         let mut claimed = Vec::from_iter(rows.read_with_keys()?.into_iter().map(leased));
         claimed.sort_by_key(|claimed| ids.iter().position(|id| *id == claimed.lease.id));

@@ -1,6 +1,6 @@
 //! Which ghosts are in which rooms. A membership is queued for a review after an invite, or after someone has left.
 
-use super::{Lease, Query, Queue, Transaction, Work, rooms};
+use super::{ContentKey, Lease, Query, Queue, Transaction, Work, rooms};
 use crate::model::{
     RoomId, Timestamp, UserId,
     event::Invite,
@@ -12,7 +12,7 @@ impl Work for RoomGhost {
 
     const QUEUE: Queue = Queue::Memberships;
 
-    fn from_row(row: Self) -> Option<Self> {
+    fn from_row(row: Self, _: &ContentKey) -> Option<Self> {
         Some(row)
     }
 }

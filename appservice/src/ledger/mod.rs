@@ -7,6 +7,7 @@ pub mod audit;
 pub mod cancel_requests;
 pub mod capacity;
 mod columns;
+mod content_key;
 pub mod controls;
 pub mod conversations;
 mod effects;
@@ -19,6 +20,7 @@ mod leases;
 pub mod memberships;
 pub mod outbox;
 mod records;
+mod rekey;
 mod replicas;
 pub mod rooms;
 mod schema;
@@ -28,12 +30,13 @@ pub mod upkeep;
 
 use std::sync::atomic::AtomicI64;
 
+pub use content_key::ContentKey;
 pub use leases::{Lease, Leased, Queue, Waiting, Work};
 pub use records::{Backlog, EventRecord, JobFilter, JobRecord, Records};
 pub use schema::{SCHEMA, embedded};
 pub use signals::{Nudged, Signals};
 pub use sotto_common::sql::Query;
-use sotto_common::sql::{self, Database, IntoQuery, Location};
+use sotto_common::{key_file::KeyFile, sql::{self, Database, IntoQuery, Location}};
 pub use transaction::{Durable, Transaction};
 
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +59,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 pub struct Ledger {
     database: Database,
+    pub key: ContentKey,
     /// Counted for the process, not the row, because SQLite gives a deleted row's number to the next.
     lease_tokens: AtomicI64,
     slots: capacity::SlotCount,
@@ -70,9 +74,11 @@ impl Ledger {
     }
 
     /// Opens and migrates the ledger, and takes back the work of owners that are gone.
-    pub async fn open(location: &Location) -> anyhow::Result<Self> {
+    pub async fn open(location: &Location, key_file: &KeyFile) -> anyhow::Result<Self> {
+        let database = Database::open(location, &SCHEMA).await?;
         let ledger = Self {
-            database: Database::open(location, &SCHEMA).await?,
+            key: rekey::unlock(&database, key_file).await?,
+            database,
             lease_tokens: AtomicI64::new(1),
             slots: Default::default(),
             signals: Default::default(),

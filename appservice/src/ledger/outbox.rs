@@ -1,10 +1,10 @@
-//! Everything that ghosts say, as plaintext until it is sent.
+//! Everything that ghosts say, until it is sent.
 
 use sotto_common::sql::{Durability, Sql};
 
-use super::{Durable, Query, Queue, Transaction, Work, columns::Json};
+use super::{ContentKey, Durable, Query, Queue, Transaction, Work, columns::Json, content_key::Column};
 use crate::model::{
-    RoomId, Timestamp, UserId,
+    Private, RoomId, Timestamp, UserId,
     job::Mention,
     outbox::{Delivery, Draft, Outgoing, StoredMessage},
     outgoing::Content,
@@ -23,6 +23,8 @@ pub(super) const IS_NEXT: &str = "NOT EXISTS (SELECT 1 FROM bridge_outbox ahead
 #[derive(Debug)]
 pub struct ClaimedMessage {
     pub message: Outgoing,
+    /// `None` if it is damaged, or its key is lost.
+    pub content: Option<Content>,
     pub claim: Durable,
 }
 
@@ -53,15 +55,18 @@ impl Work for ClaimedMessage {
         (SELECT a.delay_id FROM bridge_outbox a
          WHERE a.job_id = bridge_outbox.job_id AND a.turn = bridge_outbox.turn AND a.kind = 'arm') AS armed";
 
-    fn from_row(message: Outgoing) -> Option<Self> {
-        Some(Self { message, claim: Durable(()) })
+    fn from_row(message: Outgoing, key: &ContentKey) -> Option<Self> {
+        let cell = Column::MESSAGE.of(&message.marker, &message.ghost_mxid);
+        let object = key.decrypt_json(&cell, Some(&message.encrypted_content));
+        let content = object.map(|object| Content(Private(serde_json::Value::Object(object))));
+        Some(Self { message, content, claim: Durable(()) })
     }
 }
 
 /// `jobs` selects their IDs. A claim takes no room's lock, so the rows are locked against it.
 pub(super) fn of_jobs(jobs: &Sql) -> Query<Vec<StoredMessage>> {
     let text = format!(
-        "SELECT id, job_id, turn, kind, due_at, first_attempt_at, event_id,
+        "SELECT id, marker, job_id, turn, kind, due_at, first_attempt_at, event_id,
              (SELECT e.id FROM bridge_events e WHERE o.kind = 'question' AND e.matrix_event_id = o.event_id) AS arrival
          FROM bridge_outbox o WHERE job_id IN ({}) ORDER BY id FOR UPDATE",
         jobs.text
@@ -101,7 +106,7 @@ pub(super) fn insert(transaction: &mut Transaction, draft: Draft, new_job: Optio
         draft.room,
         draft.ghost,
         draft.kind,
-        Json(draft.content.0),
+        transaction.key().encrypt_json(&Column::MESSAGE.of(&draft.marker, &draft.ghost), &draft.content.0),
         draft.file_bytes.map(|bytes| bytes as i64),
         draft.triggered_at.unwrap_or(now),
         now,
@@ -112,11 +117,12 @@ pub(super) fn insert(transaction: &mut Transaction, draft: Draft, new_job: Optio
     transaction.wakes.queue_at(Queue::Outbox, due_at);
 }
 
-pub(super) fn rewrite(transaction: &mut Transaction, id: i64, content: Content, due_at: Timestamp) {
+pub(super) fn rewrite(transaction: &mut Transaction, marker: &str, ghost: &UserId, content: Content, due_at: Timestamp) {
     let rewrite =
         "UPDATE bridge_outbox SET content = $2, file_bytes = NULL, due_at = $3, lease_owner = NULL, failures = 0,
-        retries = NULL WHERE id = $1";
-    transaction.write(sql!(rewrite, id, Json(content.0), due_at));
+        retries = NULL WHERE marker = $1";
+    let content = transaction.key().encrypt_json(&Column::MESSAGE.of(marker, ghost), &content.0);
+    transaction.write(sql!(rewrite, marker, content, due_at));
     transaction.wakes.queue_at(Queue::Outbox, due_at);
 }
 
@@ -147,7 +153,7 @@ pub(super) fn settle(transaction: &mut Transaction, id: i64, delivery: &Delivery
     transaction.write(match delivery {
         Delivery::Sent(event) => sql!(clear, id, event, no_delay),
         Delivery::Armed(delay) => sql!(clear, id, no_event, delay),
-        Delivery::Done | Delivery::Withheld | Delivery::Impossible => sql!(clear, id, no_event, no_delay),
+        Delivery::Done | Delivery::Withheld | Delivery::Unreadable | Delivery::Impossible => sql!(clear, id, no_event, no_delay),
         Delivery::Moved(room) => sql!(
             "UPDATE bridge_outbox SET room_id = $2, lease_owner = NULL, failures = 0, retries = NULL WHERE id = $1",
             id,

@@ -5,7 +5,7 @@ use std::ops::{Deref, DerefMut};
 use sha2::{Digest, Sha256};
 use sotto_common::sql::{self, Durability, IntoQuery, Locks, Sql};
 
-use super::{Ledger, Result, Signals, capacity, signals::Wakes};
+use super::{ContentKey, Ledger, Result, Signals, capacity, signals::Wakes};
 use crate::model::{RoomId, Timestamp, limits::Buckets};
 
 /// Proof that a commit is on the disk. An acknowledgement, a call, a send and an audit record each need one.
@@ -62,7 +62,11 @@ fn locks_of(rooms: &[&RoomId]) -> Locks {
     Locks::Keys(rooms.iter().map(key).collect())
 }
 
-impl Transaction<'_> {
+impl<'l> Transaction<'l> {
+    pub fn key(&self) -> &'l ContentKey {
+        &self.ledger.key
+    }
+
     /// It sees what this transaction has written.
     pub async fn read<Q: IntoQuery>(&mut self, query: Q) -> Result<Q::Output> {
         Ok(self.inner.fetch(query).await?)

@@ -164,6 +164,10 @@ pub fn job_ended(end: JobEnd) -> &'static str {
         TaskLost => "The agent started this task, but it can no longer be followed. It may have been partly done.",
         TaskTimeout => "The agent did not finish in time. It may have done part of the work.",
         ReplyUndeliverable => "The agent's answer could not be posted.",
+        ContentLost => {
+            "This service has lost its stored copy of this request or of its answer. Check whether it took effect \
+             before you ask again."
+        }
         InternalError => "This service failed while it handled the request. The agent may have done part of the work.",
     }
 }

@@ -47,7 +47,8 @@ pub enum Effect {
     Enqueue(Box<Draft>),
     /// Changes a message that has not been sent, and drops its file.
     Rewrite {
-        id: i64,
+        marker: String,
+        ghost: UserId,
         content: Content,
         due_at: Timestamp,
     },

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::{
-    EventId, Private, RoomId, Timestamp, UserId, digest,
+    EventId, RoomId, Timestamp, UserId, digest,
     job::{Arrival, Job},
     outgoing::{Content, Kind},
     room::MembershipState,
@@ -81,6 +81,7 @@ impl Draft {
 #[derive(Clone, Debug, Deserialize)]
 pub struct StoredMessage {
     pub id: i64,
+    pub marker: String,
     pub job_id: i64,
     pub turn: i64,
     pub kind: Kind,
@@ -101,8 +102,8 @@ pub struct Outgoing {
     pub ghost_mxid: UserId,
     pub kind: Kind,
     pub turn: i64,
-    /// JSON.
-    content: Private<String>,
+    #[serde(rename = "content")]
+    pub encrypted_content: String,
     pub file_bytes: Option<usize>,
     pub triggered_at: Timestamp,
     pub created_at: Timestamp,
@@ -155,24 +156,18 @@ impl Outgoing {
         self.prompt_room.as_ref().filter(|room| **room != self.room_id)
     }
 
-    /// `None` if it cannot be read.
-    pub fn stored_content(&self) -> Option<Content> {
-        serde_json::from_str(&self.content.0).ok().map(|object| Content(Private(serde_json::Value::Object(object))))
-    }
-
-    /// As it is sent.
-    pub fn content(&self, agent_notifies: bool) -> Option<Content> {
-        let mut content = self.stored_content()?;
+    /// Its stored content, as it is sent.
+    pub fn as_sent(&self, mut content: Content, agent_notifies: bool) -> Content {
         // An edit notifies nobody, so the placeholder has to.
         let is_answer = matches!(self.kind, Kind::Status | Kind::Outcome | Kind::Sequel);
         if is_answer && (agent_notifies || self.direct_with.is_some()) {
             content = content.noticeable();
         }
-        Some(match self.replaces() {
+        match self.replaces() {
             Some(placeholder) => content.replacing(placeholder),
             None if self.moved_from().is_some() => content.without_relation(),
             None => content,
-        })
+        }
     }
 }
 
@@ -188,6 +183,8 @@ pub enum Delivery {
     Moved(RoomId),
     /// It may not be shown in the room that it has moved to.
     Withheld,
+    /// Its stored content cannot be read.
+    Unreadable,
     /// It can never be sent.
     Impossible,
 }

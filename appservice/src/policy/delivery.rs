@@ -40,7 +40,7 @@ pub fn is_hopeless(
 
 /// What follows from the delivery of a message that belongs to no job's turn.
 pub fn settle_announcement(message: &Outgoing, delivery: Delivery) -> Vec<Effect> {
-    let is_owed = message.kind == Kind::Welcome && delivery == Delivery::Impossible;
+    let is_owed = message.kind == Kind::Welcome && matches!(delivery, Delivery::Unreadable | Delivery::Impossible);
     let mut effects = vec![Effect::Settle { id: message.id, delivery }];
     effects.extend(is_owed.then(|| Effect::SetWelcomed(message.room_id.clone(), false)));
     effects

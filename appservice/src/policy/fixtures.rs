@@ -97,6 +97,7 @@ pub fn asking_job() -> JobSnapshot {
     asking.job.turn.number = 2;
     asking.messages.extend([0, 1].map(|turn| StoredMessage {
         id: turn,
+        marker: turn.to_string(),
         job_id: 1,
         turn,
         kind: Kind::Question,

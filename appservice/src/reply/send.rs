@@ -30,7 +30,7 @@ const MAX_PAGES_SEARCHED: usize = 1_000;
 impl Replies {
     pub(super) async fn send(
         &self,
-        ClaimedMessage { message, claim }: &ClaimedMessage,
+        ClaimedMessage { message, content, claim }: &ClaimedMessage,
     ) -> Result<Delivery, RetryReason> {
         let Outgoing { room_id, ghost_mxid: ghost, marker, device_id, .. } = message;
         let room = self.homeserver.room(room_id, ghost);
@@ -43,7 +43,8 @@ impl Replies {
             }
         }
         let notifies = self.rules.agent(ghost).is_some_and(|agent| agent.notifies);
-        let mut content = message.content(notifies).ok_or(RetryReason::Impossible("its stored content is damaged"))?;
+        let Some(content) = content.clone() else { return Ok(Delivery::Unreadable) };
+        let mut content = message.as_sent(content, notifies);
         if let Some(bytes) = message.file_bytes {
             content = self.with_file(message, content, bytes).await?;
         }

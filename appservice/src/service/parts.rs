@@ -44,7 +44,7 @@ impl Service {
     pub async fn new(config: Config, settings_text: Option<Vec<u8>>) -> anyhow::Result<Self> {
         let (agents, rules) = config.rules();
         Ok(Self {
-            ledger: Arc::new(Ledger::open(&config.ledger).await?),
+            ledger: Arc::new(Ledger::open(&config.ledger, &config.ledger_key).await?),
             rules: Arc::new(rules),
             homeserver: Homeserver::new(config.shared.transport()?, config.appservice_id.clone()),
             sidecar: Sidecar::new(&config.sidecars, &config.folder)?,

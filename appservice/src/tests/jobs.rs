@@ -28,7 +28,7 @@ on_both_databases! {
     async fn a_new_owner_takes_the_work_back_at_once_and_the_old_one_can_write_nothing(f) {
         f.push(&[f.clear("$e", ASKER, &[A])]).await;
         let stale = f.claim::<Job>().await.remove(0);
-        match Ledger::open(&f.location).await {
+        match Ledger::open(&f.location, &f.key_file).await {
             Ok(replica) => assert!(replica.claim::<Job>(&[stale.lease.id], f.now).await.unwrap().is_empty()),
             Err(_) => assert!(matches!(f.location, Location::Sqlite(_))),
         }

@@ -30,7 +30,7 @@ mod model;
 use std::{sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
-use sotto_common::sql::{Location, scratch_database};
+use sotto_common::{key_file::KeyFile, sql::{Location, scratch_database}};
 use tempfile::TempDir;
 
 use crate::{
@@ -65,7 +65,8 @@ struct Fixture {
     rules: Arc<Rules>,
     location: Location,
     now: Timestamp,
-    _folder: Option<TempDir>,
+    key_file: KeyFile,
+    _folder: TempDir,
 }
 
 fn room() -> RoomId {
@@ -91,20 +92,21 @@ fn conclude(end: JobEnd) -> impl Fn(&mut JobPlan) -> Planned {
 impl Fixture {
     async fn sqlite() -> Self {
         let folder = TempDir::new().unwrap();
-        Self::at(Location::Sqlite(folder.path().join("a ledger?.sqlite")), Some(folder)).await
+        Self::at(Location::Sqlite(folder.path().join("a ledger?.sqlite")), folder).await
     }
 
     async fn postgres() -> Self {
-        Self::at(Location::Postgres(scratch_database().await.into()), None).await
+        Self::at(Location::Postgres(scratch_database().await.into()), TempDir::new().unwrap()).await
     }
 
-    async fn at(location: Location, folder: Option<TempDir>) -> Self {
-        let ledger = Arc::new(Ledger::open(&location).await.unwrap());
+    async fn at(location: Location, folder: TempDir) -> Self {
+        let key_file = KeyFile(folder.path().join("ledger.key"));
+        let ledger = Arc::new(Ledger::open(&location, &key_file).await.unwrap());
         for ghost in [A, B] {
             let rooms = [room(), id("!second")].into();
             reconcile(&ledger, &rules(), &id(ghost), &rooms, &[], NOW).await.unwrap();
         }
-        let fixture = Self { ledger, rules: Arc::new(rules()), location, now: NOW, _folder: folder };
+        let fixture = Self { ledger, rules: Arc::new(rules()), location, now: NOW, key_file, _folder: folder };
         assert_eq!(fixture.send_all().await.len(), 2, "each room is welcomed once");
         fixture
     }
@@ -112,7 +114,7 @@ impl Fixture {
     /// Opens the ledger as a new process, and returns the old one, which does not know that it was replaced.
     async fn replace_process(&mut self) -> Arc<Ledger> {
         self.ledger.database().withdraw().await;
-        let successor = Ledger::open(&self.location).await.unwrap();
+        let successor = Ledger::open(&self.location, &self.key_file).await.unwrap();
         std::mem::replace(&mut self.ledger, Arc::new(successor))
     }
 
@@ -180,7 +182,7 @@ impl Fixture {
     async fn opened(&self, envelope: Envelope, index: u32, ghosts: &[&str]) -> Attempt {
         let (origin, body) = (envelope.origin(), event::Body::read("m.room.message", &addressed(ghosts)));
         let room = self.read(ledger::rooms::facts(&room())).await;
-        let facts = self.read(admission::routing_facts(&origin, &body, &room)).await;
+        let facts = self.read(admission::routing_facts(&self.ledger.key, &origin, &body, &room)).await;
         let proofs = Vec::from_iter(ghosts.iter().map(|ghost| Authenticated::assumed(id(ghost))));
         let routed = routing::route(origin, &body, &room, &facts, &self.rules);
         Attempt {
@@ -243,7 +245,7 @@ impl Fixture {
     async fn send_all(&self) -> Vec<String> {
         let mut texts = Vec::new();
         while let Some(claimed) = self.claim_up_to::<ClaimedMessage>(1).await.pop() {
-            texts.push(claimed.work.message.content(false).unwrap().0.0["body"].as_str().unwrap().to_owned());
+            texts.push(claimed.work.message.as_sent(claimed.work.content.clone().unwrap(), false).0.0["body"].as_str().unwrap().to_owned());
             self.settle(&claimed, Delivery::Sent(id(&format!("$sent{}", claimed.lease.id)))).await;
         }
         texts

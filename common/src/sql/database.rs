@@ -7,6 +7,7 @@ use anyhow::{Context, ensure};
 use super::{
     Liveness, Location, Query, Result, Row, Schema, Sql,
     pool::{Mode, Pool},
+    postgres,
     relocate::RESTORING,
     value::Rows,
 };
@@ -41,6 +42,7 @@ impl Database {
                 ensure!(!path.with_extension(RESTORING).exists(), "a restore was interrupted; run it again");
                 files::touch_private(path)?;
             }
+            refuse_shared_sessions(location).await?;
             schema.bring_up_to_date(&database).await?;
             if let Location::Postgres(url) = location {
                 let liveness = Liveness::establish(url, database.process).await?;
@@ -55,7 +57,11 @@ impl Database {
     /// Opens it for reading, beside whoever writes it.
     pub async fn inspect(location: &Location, schema: &'static Schema) -> anyhow::Result<Self> {
         let database = Self::unconnected(location, schema, Mode::ReadOnly);
-        schema.check(&database).await.with_context(|| schema.cannot_open(location))?;
+        let check = async {
+            refuse_shared_sessions(location).await?;
+            schema.check(&database).await
+        };
+        check.await.with_context(|| schema.cannot_open(location))?;
         Ok(database)
     }
 
@@ -105,6 +111,15 @@ impl Database {
         Ok(self.read::<(i64,)>(sql!("PRAGMA wal_checkpoint(TRUNCATE)")).await? == [(0,)])
     }
 
+    /// Writes the tables afresh, so that their files hold no earlier version of a row.
+    pub async fn rewrite(&self, tables: &[&str]) -> Result<()> {
+        let Location::Postgres(url) = &self.pool.location else { return self.scrub().await.map(drop) };
+        let mut connection = postgres::connect(url).await?;
+        postgres::run(&mut connection, &sql!("SET statement_timeout = 0")).await?;
+        postgres::run(&mut connection, &sql!(format!("VACUUM FULL {}", tables.join(", ")))).await?;
+        Ok(())
+    }
+
     /// Lets others have this process's work, as its death would.
     pub async fn withdraw(&self) {
         match &self.access {
@@ -119,4 +134,15 @@ impl Database {
         self.pool.close().await;
         self.withdraw().await;
     }
+}
+
+async fn refuse_shared_sessions(location: &Location) -> anyhow::Result<()> {
+    if let Location::Postgres(url) = location {
+        ensure!(
+            !postgres::shares_sessions(url).await?,
+            "a pooler in transaction mode is in the way, and Sotto's locks need a session. Connect directly, or set \
+             PgBouncer's `pool_mode` to `session`"
+        );
+    }
+    Ok(())
 }

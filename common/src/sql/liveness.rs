@@ -5,15 +5,15 @@
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
-use secrecy::{ExposeSecret, SecretString};
-use sqlx::{Executor, postgres::PgListener};
+use secrecy::SecretString;
+use sqlx::{Executor, postgres::{PgListener, PgPoolOptions}};
 use tokio::{
     sync::{Mutex, broadcast, watch},
     time::{MissedTickBehavior, interval, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{Error, Result, Sql};
+use super::{Error, Result, Sql, postgres};
 use crate::sql;
 
 /// Selects the processes that are alive.
@@ -107,7 +107,9 @@ impl Attendance {
 
     async fn arrive(&self) -> Result<PgListener> {
         let mut session = in_time(async {
-            let mut session = PgListener::connect(self.url.expose_secret()).await?;
+            // A listener can only be made from a pool.
+            let pool = PgPoolOptions::new().max_connections(1).max_lifetime(None).idle_timeout(None);
+            let mut session = PgListener::connect_with(&pool.connect_lazy_with(postgres::options(&self.url)?)).await?;
             // A silent reconnect would come back without the lock.
             session.eager_reconnect(false);
             session.execute(SESSION_SETUP).await?;

@@ -5,6 +5,7 @@ mod database;
 mod liveness;
 mod pool;
 mod postgres;
+mod postgres_url;
 mod query;
 mod relocate;
 mod schema;
@@ -23,10 +24,9 @@ pub use query::{IntoQuery, Query};
 pub use schema::Schema;
 #[cfg(feature = "testing")]
 pub use scratch::scratch_database;
-use secrecy::{ExposeSecret, SecretString};
+use secrecy::SecretString;
 pub use statement::Sql;
 pub use transaction::{Durability, Locks, Transaction};
-use url::Url;
 pub use value::{Parameter, Row, Rows, Value};
 
 use crate::settings::{Form, Setting};
@@ -44,11 +44,8 @@ impl Setting for Location {
     const FORM: Form = Form::Secret;
 
     fn parse(text: &str) -> std::result::Result<Self, String> {
-        let url = SecretString::from(text);
-        match Url::parse(url.expose_secret()) {
-            Ok(parsed) if matches!(parsed.scheme(), "postgres" | "postgresql") => Ok(Self::Postgres(url)),
-            _ => Err("expected a URL like postgres://user:password@host/database; leave it out to use SQLite".into()),
-        }
+        postgres_url::options(text)?;
+        Ok(Self::Postgres(text.into()))
     }
 }
 

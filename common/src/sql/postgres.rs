@@ -10,12 +10,10 @@ use sqlx::{
 };
 use tokio::time::timeout;
 
-use super::{Error, Locks, Result, Sql, Value, value::Rows};
+use super::{Error, Locks, Result, Sql, Value, postgres_url, value::Rows};
 use crate::sql;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-/// Above the number of statements that either program has.
-const PREPARED_STATEMENTS: usize = 256;
 /// The classes of advisory locks. The first is "sott" in ASCII.
 const EVERYTHING: i32 = 1_936_684_148;
 const KEYS: i32 = 1_936_684_150;
@@ -26,13 +24,34 @@ const SETUP: &str = "SELECT set_config('synchronous_commit', 'on', false) \
     SET idle_in_transaction_session_timeout = '3s'; SET tcp_user_timeout = '3s'; \
     SET enable_seqscan = off; SET jit = off";
 
+pub fn options(url: &SecretString) -> sqlx::Result<PgConnectOptions> {
+    postgres_url::options(url.expose_secret()).map_err(|problem| sqlx::Error::Configuration(problem.into()))
+}
+
 pub async fn connect(url: &SecretString) -> Result<PgConnection> {
     let connect = async {
-        let options = url.expose_secret().parse::<PgConnectOptions>()?.statement_cache_capacity(PREPARED_STATEMENTS);
-        let mut connection = PgConnection::connect_with(&options).await?;
-        Ok(connection.execute(SETUP).await.map(|_| connection)?)
+        let mut connection = PgConnection::connect_with(&options(url)?).await?;
+        connection.execute(SETUP).await?;
+        Ok(connection)
     };
     timeout(CONNECT_TIMEOUT, connect).await.unwrap_or(Err(Error::NoAnswer))
+}
+
+/// Whether a pooler hands one session to several connections, or moves a connection between sessions.
+pub async fn shares_sessions(url: &SecretString) -> Result<bool> {
+    let session_of = async |connection: &mut PgConnection| -> sqlx::Result<i32> {
+        connection.fetch_one("SELECT pg_backend_pid()").await?.try_get(0)
+    };
+    let compare = async {
+        let options = options(url)?;
+        let mut one = PgConnection::connect_with(&options).await?;
+        let mut other = PgConnection::connect_with(&options).await?;
+        let first = session_of(&mut one).await?;
+        let shares = first == session_of(&mut other).await? || first != session_of(&mut one).await?;
+        tokio::try_join!(one.close(), other.close())?;
+        Ok(shares)
+    };
+    timeout(2 * CONNECT_TIMEOUT, compare).await.unwrap_or(Err(Error::NoAnswer))
 }
 
 /// Keys are taken in order, so that two transactions cannot each wait for the other.

@@ -64,6 +64,7 @@ pub enum JobEnd {
     TaskLost,
     TaskTimeout,
     ReplyUndeliverable,
+    ContentLost,
     InternalError,
 }
 
@@ -108,7 +109,7 @@ impl JobEnd {
             AcknowledgementLost | Restored => AuditOutcome::Ambiguous,
             AgentUnreachable | CardUnusable | CredentialsRefused | WrongAddress | AgentRedirected
             | AgentRateLimited | ExtensionRequired | ContentRefused | AgentRefused | ResponseUnreadable
-            | ResponseTooLarge | TaskLost | TaskTimeout | ReplyUndeliverable | InternalError => AuditOutcome::Dead,
+            | ResponseTooLarge | TaskLost | TaskTimeout | ReplyUndeliverable | ContentLost | InternalError => AuditOutcome::Dead,
         }
     }
 }

@@ -83,6 +83,8 @@ pub enum Transition {
     AnswerNeverLeft,
     Conclude(JobEnd, AgentIds),
     Replied(EventId),
+    /// The stored outcome cannot be read.
+    LoseReply,
     /// Nothing is left to send.
     End {
         was_posted_whole: bool,
@@ -130,6 +132,9 @@ impl JobState {
             }
             (Self::ReplyPending(conclusion), Transition::Replied(event)) => {
                 Self::ReplyPending(Conclusion { reply: conclusion.reply.or(Some(event)), ..conclusion })
+            }
+            (Self::ReplyPending(conclusion), Transition::LoseReply) => {
+                Self::ReplyPending(Conclusion { end: JobEnd::ContentLost, ..conclusion })
             }
             (Self::ReplyPending(mut conclusion), Transition::End { was_posted_whole }) => {
                 // An unknown outcome or a refusal matters more to the operator than the lost notice of it.

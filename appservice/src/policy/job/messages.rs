@@ -5,7 +5,7 @@ use crate::{
     model::{
         catalogue,
         effect::Effect,
-        job::{JobState, Transition},
+        job::{AgentIds, IllegalTransition, JobEnd, JobState, Mention, Outcome, Transition},
         outbox::{Delivery, Outgoing},
         outgoing::{Content, Kind},
     },
@@ -14,14 +14,15 @@ use crate::{
 
 impl JobPlan<'_> {
     pub fn settle(&mut self, message: &Outgoing, delivery: Delivery) -> Planned {
-        if delivery == Delivery::Impossible && message.file_bytes.is_some() {
-            let mention = &self.job().mention;
-            let words = Content::words(catalogue::FILE_UNDELIVERABLE);
-            let content = words.following(&mention.matrix_event_id, mention.thread_root.as_ref());
-            self.effects.push(Effect::Rewrite { id: message.id, content, due_at: self.now });
+        if let Some(content) = self.notice_in_place_of(message, &delivery)? {
+            let (marker, ghost) = (message.marker.clone(), message.ghost_mxid.clone());
+            self.effects.push(Effect::Rewrite { marker, ghost, content, due_at: self.now });
             return Ok(());
         }
         self.effects.push(Effect::Settle { id: message.id, delivery: delivery.clone() });
+        if delivery == Delivery::Unreadable && message.kind == Kind::Question && self.job().state.is_open() {
+            return self.conclude(&Outcome::ended(JobEnd::ContentLost), &AgentIds::default());
+        }
         let event = match delivery {
             Delivery::Moved(_) => return Ok(()),
             Delivery::Withheld => {
@@ -29,7 +30,7 @@ impl JobPlan<'_> {
                 None
             }
             Delivery::Sent(event) => Some(event),
-            Delivery::Armed(_) | Delivery::Done | Delivery::Impossible => None,
+            Delivery::Armed(_) | Delivery::Done | Delivery::Unreadable | Delivery::Impossible => None,
         };
         for stored in self.snapshot.messages.iter_mut().filter(|stored| stored.id == message.id) {
             stored.due_at = None;
@@ -48,8 +49,25 @@ impl JobPlan<'_> {
         self.end_if_all_is_said()
     }
 
+    /// What the asker is told when a part of the outcome cannot be posted. A lost outcome is told of once.
+    fn notice_in_place_of(&mut self, message: &Outgoing, delivery: &Delivery) -> Result<Option<Content>, IllegalTransition> {
+        let Mention { matrix_event_id: prompt, thread_root: thread, .. } = self.job().mention.clone();
+        let is_outcome = matches!(message.kind, Kind::Outcome | Kind::Sequel);
+        let is_first_loss = self.job().state.conclusion().is_some_and(|concluded| concluded.end != JobEnd::ContentLost);
+        Ok(match delivery {
+            Delivery::Impossible if message.file_bytes.is_some() => {
+                Some(Content::words(catalogue::FILE_UNDELIVERABLE).following(&prompt, thread.as_ref()))
+            }
+            Delivery::Unreadable if is_outcome && is_first_loss => {
+                self.advance(Transition::LoseReply)?;
+                Some(Content::words(catalogue::job_ended(JobEnd::ContentLost)).replying(&prompt, thread.as_ref()))
+            }
+            _ => None,
+        })
+    }
+
     /// Gives up what has not been sent of the outcome. Returns whether the job had one to post.
-    pub fn drop_reply(&mut self) -> Result<bool, super::IllegalTransition> {
+    pub fn drop_reply(&mut self) -> Result<bool, IllegalTransition> {
         if !matches!(self.job().state, JobState::ReplyPending(_)) {
             return Ok(false);
         }

@@ -44,7 +44,7 @@ impl JobPlan<'_> {
             Some(sent_at) => edit.due(sent_at + interval).into(),
             None => {
                 let due_at = last.due_at.filter(|_| !is_urgent).unwrap_or(self.now);
-                Effect::Rewrite { id: last.id, content: edit.content, due_at }
+                Effect::Rewrite { marker: last.marker.clone(), ghost: edit.ghost, content: edit.content, due_at }
             }
         };
         self.effects.push(effect);

@@ -31,6 +31,7 @@ mod policy;
 mod readiness;
 mod reply;
 mod retry;
+mod rollback;
 mod service;
 mod sidecar;
 mod telemetry;

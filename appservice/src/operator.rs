@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    ledger::{Ledger, jobs, upkeep},
+    ledger::{Ledger, jobs},
     model::{Timestamp, job::StateName, limits::Conduct},
     policy::job::JobPlan,
     retry::RetryReason,
@@ -48,15 +48,4 @@ pub async fn intervene(
     transaction.apply(plan.finish().1);
     transaction.commit().await?;
     Ok(Some(applies))
-}
-
-/// After a restore: nothing sent before `now` starts. Returns how many jobs may have run since the backup.
-pub async fn mark_restored(ledger: &Ledger, conduct: &Conduct, now: Timestamp) -> Result<usize, RetryReason> {
-    let mut transaction = ledger.begin_exclusive(now).await?;
-    let open = transaction.read(jobs::all_open(&ledger.key)).await?;
-    let uncertain = open.iter().filter(|snapshot| snapshot.job.state.task().is_none()).count();
-    upkeep::set_restored(&mut transaction);
-    transaction.apply(JobPlan::for_each(open, conduct, now, JobPlan::doubt_since_backup)?);
-    transaction.commit().await?;
-    Ok(uncertain)
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use reqwest::{
     Client, Method, RequestBuilder, Response, StatusCode,
-    header::{AUTHORIZATION, HeaderValue, RETRY_AFTER},
+    header::{AUTHORIZATION, HeaderValue, LOCATION, RETRY_AFTER},
     redirect::Policy,
 };
 use secrecy::{ExposeSecret, SecretString};
@@ -42,6 +42,12 @@ pub enum Error {
     /// The response was not what the API promises.
     #[error("the homeserver's response has an unexpected form")]
     Malformed,
+}
+
+impl From<reqwest::Error> for Error {
+    fn from(error: reqwest::Error) -> Self {
+        Self::Unreachable(body::describe(error))
+    }
 }
 
 impl Error {
@@ -86,12 +92,7 @@ impl Transport {
     pub fn new(base: Url, as_token: &SecretString) -> anyhow::Result<Self> {
         let mut authorization = HeaderValue::try_from(format!("Bearer {}", as_token.expose_secret()))?;
         authorization.set_sensitive(true);
-        let mut http = http_client().timeout(REQUEST_TIMEOUT);
-        if base.scheme() == "http" {
-            // The system's certificates cost memory and need not exist.
-            http = http.tls_certs_only([]);
-        }
-        Ok(Self { http: http.build()?, base, authorization })
+        Ok(Self { http: client_for(&base).build()?, base, authorization })
     }
 
     /// Starts a request to `/_matrix/<api>/<path>`. Each segment of `path` is escaped.
@@ -107,6 +108,12 @@ impl Transport {
         }
         self.http.request(method, url)
     }
+}
+
+fn client_for(url: &Url) -> reqwest::ClientBuilder {
+    let client = http_client().timeout(REQUEST_TIMEOUT);
+    // The system's certificates cost memory and need not exist.
+    if url.scheme() == "http" { client.tls_certs_only([]) } else { client }
 }
 
 /// An HTTP client that talks only to the address it is given: no redirects and no ambient proxy.
@@ -138,13 +145,27 @@ pub fn found<T>(result: Result<T, Error>) -> Result<Option<T>, Error> {
 
 /// Sends a request and returns its successful response, unread.
 pub async fn send(request: RequestBuilder) -> Result<Response, Error> {
+    successful(request.send().await?).await
+}
+
+/// The same, for media, which may be kept on another host. That host gets a new request, without the token.
+pub async fn send_following_one_redirect(request: RequestBuilder) -> Result<Response, Error> {
+    let response = request.send().await?;
+    let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+    let Some(target) = location.and_then(|location| response.url().join(location.to_str().ok()?).ok()) else {
+        return successful(response).await;
+    };
+    let client = client_for(&target).https_only(response.url().scheme() == "https").build()?;
+    send(client.get(target)).await
+}
+
+async fn successful(response: Response) -> Result<Response, Error> {
     #[derive(Default, Deserialize)]
     struct Refusal {
         errcode: String,
         retry_after_ms: Option<u64>,
     }
 
-    let response = request.send().await.map_err(|error| Error::Unreachable(body::describe(error)))?;
     let status = response.status();
     if status.is_success() {
         return Ok(response);

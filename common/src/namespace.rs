@@ -3,6 +3,9 @@
 /// The default start of a ghost's localpart.
 pub const DEFAULT_GHOST_PREFIX: &str = "agent-";
 
+/// True in the creation event of a room that a ghost has made to compare emoji in. Such a room takes no prompts.
+pub const VERIFICATION_ROOM_KEY: &str = "sotto.verification";
+
 /// The users `@<prefix>*:<server>`, which the registration reserves.
 #[derive(Clone, Debug)]
 pub struct Namespace {

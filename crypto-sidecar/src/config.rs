@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use sotto_common::{
     choice_setting,
     layout::{Layout, SIDECAR_SOCKET},
-    settings::{Format, Section, SettingsFile, SharedSettings},
+    settings::{Format, Section, SettingsFile, SharedSettings, Snapshot},
     sql::Location,
 };
 use strum::{EnumString, IntoStaticStr, VariantNames};
@@ -34,6 +34,8 @@ pub struct Config {
     pub idle_sync_interval: Duration,
     pub device_trust: DeviceTrust,
     pub key_backup: bool,
+    layout: Layout,
+    snapshot: Snapshot,
 }
 
 impl Config {
@@ -45,6 +47,11 @@ impl Config {
             layout.crypto_settings().display()
         );
         SettingsFile::open(&layout.crypto_settings())?.read(|top| Self::read(layout, top))
+    }
+
+    /// The settings that have been changed since these were read.
+    pub fn changed_keys(&self) -> Result<Vec<String>> {
+        Ok(self.snapshot.differences(&Self::load(&self.layout)?.snapshot))
     }
 
     pub fn describe(format: Format) -> Result<String> {
@@ -83,6 +90,8 @@ impl Config {
                 true,
                 "Keep room keys in the homeserver's backup. Identities are kept there either way.",
             ),
+            layout: layout.clone(),
+            snapshot: top.snapshot(),
             shared: shared?,
         })
     }

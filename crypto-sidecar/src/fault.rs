@@ -14,6 +14,11 @@ pub enum Fault {
     /// The same, but nothing is damaged, and this or another sidecar can try again.
     #[error("the key store cannot be used now: {0}")]
     Interrupted(String),
+    /// Loading the ghost again puts it right, or names what is wrong.
+    #[error("the ghost is being loaded again, because {0}")]
+    Outdated(&'static str),
+    #[error("the ghost is retired")]
+    Retired,
     #[error("another sidecar owns the ghost")]
     Elsewhere,
     /// Going on would need new keys, which is the operator's decision. The text names the remedy.

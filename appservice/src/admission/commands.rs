@@ -23,7 +23,7 @@ pub async fn run(
     let (typed, now) = (request.routed(), transaction.now);
     let origin = &typed.origin;
     let buckets = capacity::buckets(notices::bucket_names(origin));
-    let read = (rooms::facts(&origin.room), capacity::budgets(&origin.room, now), buckets);
+    let read = (rooms::facts(&origin.room), capacity::budgets(origin, now), buckets);
     let (room, budgets, levels) = transaction.read(read).await?;
     transaction.buckets.learn(levels);
 

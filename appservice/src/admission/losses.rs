@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use crate::{
-    ledger::{self, Transaction, capacity, rooms},
+    ledger::{self, Transaction, capacity, outbox, rooms},
+    model::event::Origin,
     policy::{
         Rules,
         envelopes::{self, Loss},
-        notices,
+        notices::{self, Purpose},
     },
 };
 
@@ -21,6 +22,21 @@ pub async fn report(transaction: &mut Transaction<'_>, rules: &Rules, losses: &[
         let now = transaction.now;
         let effects = envelopes::report(losses, &room, episodes, &mut transaction.buckets, rules, now);
         transaction.apply(effects);
+    }
+    Ok(())
+}
+
+/// Anyone could have sent the word that a key is withheld, so the envelope goes on waiting.
+pub async fn tell_of_withheld_key(transaction: &mut Transaction<'_>, rules: &Rules, origin: &Origin) -> ledger::Result<()> {
+    let read = (rooms::facts(&origin.room), capacity::buckets(notices::bucket_names(origin)));
+    let (room, levels) = transaction.read(read).await?;
+    transaction.buckets.learn(levels);
+    let Some(notice) = room.spokesman().map(|ghost| notices::key_withheld(origin, ghost)) else { return Ok(()) };
+    let now = transaction.now;
+    if !transaction.read(outbox::has(&notice.marker)).await?
+        && notices::may_tell(origin, Purpose::Refusal, &room, &mut transaction.buckets, rules, now)
+    {
+        transaction.apply([notice.into()]);
     }
     Ok(())
 }

@@ -9,7 +9,7 @@ use crate::{
     policy::{
         Rules,
         admission::{Admission, FreeSlots, PromptFacts, Subject, job_buckets},
-        notices,
+        notices, reading,
         routing::{Addressed, Routed},
     },
     retry::RetryReason,
@@ -50,7 +50,7 @@ pub async fn admit(
         now,
     };
     let effects = admission.decide(said, &targets)?;
-    transaction.apply(notices::owed_welcome(&room, rules, now));
+    transaction.apply(reading::owed_welcome(&room, rules, now));
     transaction.apply(effects);
     Ok(())
 }
@@ -62,7 +62,7 @@ fn facts(key: &ContentKey, origin: &Origin, subject: &Subject, targets: &[(UserI
         jobs::ghosts_handling(&subject.event),
         jobs::awaiting_input_from(key, &origin.room, &origin.sender),
         jobs::conversations(&conversations),
-        capacity::budgets(&origin.room, now),
+        capacity::budgets(origin, now),
     );
     reads.into_query().map(|(arrival, handled_by, questions, conversations, budgets)| PromptFacts {
         arrival,

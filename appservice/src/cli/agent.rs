@@ -4,22 +4,25 @@ use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, Subcommand};
-use serde_json::json;
-use sotto_common::{layout::Layout, settings::Name};
+use sotto_common::{layout::Layout, settings::Name, sql::Database};
 use tokio::time::timeout;
 use toml_edit::{Array, Item, Table, value};
 use url::Url;
 
 use super::{
     Dir,
+    listing::{describe, record},
     report::{Report, printable},
+    rooms::WITHDRAWN,
     setting, trial,
 };
 use crate::{
     backend::{Backends, Check, Finding},
     config::{Config, edit},
-    model::{agent::Agent, failure::Failure},
+    ledger::{Records, SCHEMA},
+    model::{UserId, agent::Agent, failure::Failure},
     service::admin::Running,
+    sidecar::Sidecar,
 };
 
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -31,7 +34,7 @@ pub enum Action {
         after_help = "Example:\n  sotto agent add helper https://helper.example.org --allow example.org --dir sotto"
     )]
     Add(Box<Add>),
-    /// Show each agent, its address and who may invoke it
+    /// Show each agent, its address and the policy in force
     List(Report),
     /// Make one call with no room, and print the wire and what a room would see
     #[command(after_help = "Example:\n  sotto agent try helper 'What can you do?' --dir sotto")]
@@ -43,10 +46,13 @@ pub enum Action {
         #[command(flatten)]
         dir: Dir,
     },
-    /// Take an agent out of service. Its ghost keeps its device and its rooms
+    /// Take an agent out of service. Its ghost stays in its rooms, and reads nothing there
     Remove {
         /// Its name in `sotto agent list`
         name: String,
+        /// Also leave every room, and delete the ghost's device and keys. The sidecar must be running
+        #[arg(long)]
+        retire: bool,
         #[command(flatten)]
         dir: Dir,
     },
@@ -81,24 +87,60 @@ impl Action {
         match self {
             Self::Add(add) => add.run().await,
             Self::List(report) => {
-                let agents = Config::load(&report.dir.layout())?.agents;
-                let record = |agent: &Agent| json!({ "name": agent.name, "ghost_mxid": agent.ghost, "url": address(agent), "allow": allowed(agent) });
+                let config = Config::load(&report.dir.layout())?;
+                warn_of_doubts(&config);
+                let agents = config.agents;
                 report.print(&Vec::from_iter(agents.values().map(|agent| record(agent))), || match agents.is_empty() {
                     true => "There are no agents yet. Add one with `sotto agent add`.".into(),
                     false => Vec::from_iter(agents.values().map(|agent| describe(agent))).join("\n"),
                 })
             }
             Self::Try { name, text, dir } => trial::run(&dir.layout(), &name, text).await,
-            Self::Remove { name, dir } => {
-                let remove = |agents: &mut dyn toml_edit::TableLike| {
-                    agents.remove(&name).map(drop).with_context(|| format!("there is no agent called `{name}`"))
-                };
-                edit::agents(&dir.layout(), remove)?;
-                println!("Removed {name}. Its ghost stays in its rooms until someone there removes it.");
-                apply(&dir.layout()).await
-            }
+            Self::Remove { name, retire, dir } => remove(&dir.layout(), &name, retire).await,
         }
     }
+}
+
+/// An agent that has been removed already can still be retired, so an interrupted run can be repeated.
+async fn remove(layout: &Layout, name: &str, retires: bool) -> Result<()> {
+    let mut was_there = false;
+    let config = edit::agents(layout, |agents| {
+        was_there = agents.remove(name).is_some();
+        Ok(())
+    })?;
+    let ghost: UserId = config.shared.namespace.ghost(name).parse()?;
+    let has_ghost = async || -> Result<bool> {
+        let ghosts = Records(&Database::inspect(&config.ledger, &SCHEMA).await?).ghosts().await?;
+        Ok(ghosts.iter().any(|known| known.ghost_mxid == ghost))
+    };
+    let retires = retires && has_ghost().await?;
+    ensure!(was_there || retires, "there is no agent called `{name}`");
+    apply(layout).await?;
+    if retires {
+        let rooms = retire(&config, &ghost).await.with_context(|| format!("{name} is removed, but not retired; run this again"))?;
+        println!("Retired {name}. Its ghost has left its rooms ({rooms}), and its device and keys are deleted.");
+    } else {
+        println!("Removed {name}. Its ghost stays in its rooms and reads nothing; `--retire` takes it out of them.");
+    }
+    Ok(())
+}
+
+/// Returns how many rooms the ghost was in.
+async fn retire(config: &Config, ghost: &UserId) -> Result<usize> {
+    let homeserver = config.homeserver()?;
+    let mut rooms = homeserver.joined_rooms(ghost).await?;
+    rooms.extend(homeserver.invites(ghost).await?.into_iter().map(|invite| invite.room));
+    for room in &rooms {
+        homeserver.room(room, ghost).leave(WITHDRAWN).await?;
+    }
+    if let Some(sidecar) = Sidecar::new(&config.sidecars, &config.folder)? {
+        sidecar.retire(ghost).await?;
+    }
+    Ok(rooms.len())
+}
+
+pub fn warn_of_doubts(config: &Config) {
+    config.doubts().iter().for_each(|doubt| eprintln!("Warning: {doubt}."));
 }
 
 impl Add {
@@ -126,6 +168,7 @@ impl Add {
         })?;
         let added = config.agents.values().find(|agent| agent.name == *name).context("the agent was not added")?;
         println!("{}", describe(added));
+        warn_of_doubts(&config);
         apply(&layout).await?;
         warn_of_trouble(added).await
     }
@@ -143,20 +186,6 @@ async fn warn_of_trouble(agent: &Arc<Agent>) -> Result<()> {
         }
     }
     Ok(())
-}
-
-fn describe(agent: &Agent) -> String {
-    let allowed = Some(allowed(agent).join(", ")).filter(|allowed| !allowed.is_empty()).unwrap_or("nobody".into());
-    format!("{}\n  agent:          {}\n  who may invoke: {allowed}", agent.ghost, address(agent))
-}
-
-/// The rest of a URL can hold a credential.
-fn address(agent: &Agent) -> String {
-    format!("{}{}", agent.url.origin().ascii_serialization(), agent.url.path())
-}
-
-fn allowed(agent: &Agent) -> Vec<String> {
-    agent.policy.allow.iter().map(ToString::to_string).collect()
 }
 
 async fn apply(layout: &Layout) -> Result<()> {

@@ -64,6 +64,9 @@ fn of_the_envelope(event: &EventRecord) -> Option<String> {
         (Some(EnvelopeEnd::Opened), _) => "It was decrypted.".into(),
         (Some(EnvelopeEnd::Cancelled), _) => "It was redacted or cancelled before it was opened.".into(),
         (Some(EnvelopeEnd::NoGhostInRoom), _) => "It was not opened, because no ghost was in the room.".into(),
+        (Some(EnvelopeEnd::NoAgentInRoom), _) => {
+            "It was not opened, because the room's agents have been removed or are not allowed there.".into()
+        }
         (Some(EnvelopeEnd::NoSidecar), _) => "It was not opened (no_sidecar). Set `sidecar` in sotto.toml.".into(),
         (Some(end), _) => {
             format!("It was {} ({end}). As a room is told: {}", end.state(), catalogue::envelopes_lost(end))

@@ -120,6 +120,8 @@ impl Init {
             ("hs_token", json!(hs_token)),
             ("sender_localpart", json!(format!("_{id}"))),
             ("rate_limited", json!(false)),
+            // Lets it make devices. Synapse no longer needs this, but other homeservers do.
+            ("io.element.msc4190", json!(true)),
         ];
         let fields: String = fields.iter().map(|(key, value)| format!("{key}: {value}\n")).collect();
         format!("{fields}namespaces:\n  users:\n    - exclusive: true\n      regex: {}\n", json!(ghosts))

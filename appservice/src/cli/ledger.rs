@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use sotto_common::{
+    key_file::KeyFile,
     layout::Layout,
     process,
     sql::{Database, Location},
@@ -13,25 +14,26 @@ use crate::{
     clock,
     config::Config,
     ledger::{Ledger, SCHEMA},
-    operator,
+    rollback,
 };
 
 pub async fn back_up(layout: &Layout, file: &Path) -> Result<()> {
     Database::inspect(&Config::load(layout)?.ledger, &SCHEMA).await?.back_up(file).await?;
-    println!("Wrote {}. It holds the prompts and answers that were in flight, so keep it private.", file.display());
+    println!("Wrote {}. It holds the ledger alone, whose content only today's ledger.key opens.", file.display());
     Ok(())
 }
 
-pub async fn restore(layout: &Layout, file: &Path) -> Result<()> {
+/// `key` is that of the backup's time.
+pub async fn restore(layout: &Layout, file: &Path, key: &KeyFile) -> Result<()> {
     let config = Config::load(layout)?;
-    SCHEMA.restore(&config.ledger, file, async |copy| set_floor(&config, copy).await).await?;
+    SCHEMA.restore(&config.ledger, file, async |copy| set_floor(&config, copy, key).await).await?;
     println!("The ledger is restored. The one that it replaced is beside it; delete that once all is well.");
     Ok(())
 }
 
 pub async fn restored(layout: &Layout) -> Result<()> {
     let config = Config::load(layout)?;
-    set_floor(&config, &config.ledger).await
+    set_floor(&config, &config.ledger, &config.ledger_key).await
 }
 
 pub async fn rotate_key(layout: &Layout) -> Result<()> {
@@ -47,10 +49,11 @@ pub async fn move_to_postgres(layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-async fn set_floor(config: &Config, location: &Location) -> Result<()> {
-    let ledger = Ledger::open(location, &config.ledger_key).await?;
+async fn set_floor(config: &Config, location: &Location, key: &KeyFile) -> Result<()> {
+    let ledger = Ledger::open(location, key).await?;
     ensure!(ledger.is_alone(), "another sotto is using this ledger; stop every replica first");
-    let uncertain = operator::mark_restored(&ledger, &config.conduct, clock::now()).await?;
+    let now = clock::now();
+    let uncertain = rollback::set_floor(&ledger, &config.conduct, now, now).await?;
     ledger.close().await;
     println!("Nothing sent before now will start. Jobs that may have run since the backup: {uncertain}.");
     Ok(())

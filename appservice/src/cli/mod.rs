@@ -1,13 +1,16 @@
 //! The command line.
 
 mod agent;
+mod backup;
 mod certificates;
 mod doctor;
 mod explain;
 mod init;
 mod jobs;
 mod ledger;
+mod listing;
 mod report;
+mod rooms;
 mod status;
 mod tokens;
 mod trial;
@@ -83,24 +86,27 @@ enum Action {
     /// List jobs, the ambiguous and the dead first, or cancel or dismiss one
     #[command(after_help = "Examples:\n  sotto jobs --dir sotto --state dead\n  sotto jobs cancel 42 --dir sotto")]
     Jobs(jobs::Jobs),
+    /// List the rooms that ghosts are in, or leave one
+    #[command(after_help = "Examples:\n  sotto rooms --dir sotto\n  sotto rooms leave '!abc:example.org' --dir sotto")]
+    Rooms(rooms::Rooms),
     /// Have the running appservice read its agents and their policy now, and say if they are not valid
     Reload(Dir),
-    /// Write a consistent copy of the SQLite ledger. The appservice may be running
-    #[command(after_help = "Example:\n  sotto backup ledger.backup --dir sotto")]
+    /// Back up an installation on SQLite, while it runs or not
+    #[command(after_help = "Example:\n  sotto backup /var/backups/sotto/ --dir sotto")]
     Backup {
-        /// The new file
-        file: PathBuf,
+        /// A folder, which gets a new dated backup of everything; or a new file, for the ledger alone
+        path: PathBuf,
         #[command(flatten)]
         dir: Dir,
     },
-    /// Put a backup in place of the SQLite ledger, so that nothing runs twice. The appservice must be stopped
+    /// Put a backup in place, so that nothing runs twice. Sotto must be stopped
     Restore {
         /// What `backup` wrote
-        file: PathBuf,
+        path: PathBuf,
         #[command(flatten)]
         dir: Dir,
     },
-    /// Run this after restoring the ledger in any other way and before starting, so that nothing runs twice
+    /// Say that the ledger was restored in another way, without waiting for Sotto to notice
     Restored(Dir),
     /// Replace both tokens, in the settings and in the registration
     RotateTokens(Dir),
@@ -143,9 +149,17 @@ impl Command {
             Action::Status(report) => status::run(report).await,
             Action::Explain { event, report } => explain::run(event, report).await,
             Action::Jobs(jobs) => jobs.run().await,
-            Action::Reload(dir) => Running(&dir.layout()).reload().await?.context(NOT_RUNNING),
-            Action::Backup { file, dir } => ledger::back_up(&dir.layout(), &file).await,
-            Action::Restore { file, dir } => ledger::restore(&dir.layout(), &file).await,
+            Action::Rooms(rooms) => rooms.run().await,
+            Action::Reload(dir) => {
+                let keys = Running(&dir.layout()).reload().await?.context(NOT_RUNNING)?;
+                agent::warn_of_doubts(&Config::load(&dir.layout())?);
+                keys.iter().for_each(|key| println!("The change of `{key}` needs a restart."));
+                Ok(())
+            }
+            Action::Backup { path, dir } if backup::is_folder(&path) => backup::write(&dir.layout(), &path).await,
+            Action::Backup { path, dir } => ledger::back_up(&dir.layout(), &path).await,
+            Action::Restore { path, dir } if backup::is_folder(&path) => backup::restore(&dir.layout(), &path).await,
+            Action::Restore { path, dir } => ledger::restore(&dir.layout(), &path, &dir.layout().ledger_key()).await,
             Action::Restored(dir) => ledger::restored(&dir.layout()).await,
             Action::RotateTokens(dir) => tokens::rotate(&dir.layout()),
             Action::RotateLedgerKey(dir) => ledger::rotate_key(&dir.layout()).await,

@@ -22,6 +22,8 @@ pub async fn run(report: Report) -> Result<()> {
     let (rooms, encrypted_rooms, need_a_look) = records.totals().await?;
     let (known, backlog) = (records.ghosts().await?, records.backlog().await?);
     let episodes = records.episodes(clock::now() - EPISODES_SHOWN_FOR).await?;
+    let untrusted = records.untrusted_senders(clock::now() - EPISODES_SHOWN_FOR).await?;
+    let restored_at = records.restored_at().await?;
     let ghosts =
         Vec::from_iter(config.agents.keys().map(|ghost| match known.iter().find(|known| known.ghost_mxid == *ghost) {
             Some(known) => (ghost, known.device_id.as_deref(), known.rooms, known.invites),
@@ -33,6 +35,7 @@ pub async fn run(report: Report) -> Result<()> {
             json!({ "ghost_mxid": ghost, "device_id": device, "rooms": rooms, "invites": invites })
         })),
         "waiting": backlog, "key_loss_episodes": episodes, "agents_down": agents_down,
+        "untrusted_senders": untrusted, "restored_at": restored_at,
     });
     report.print(&found, || {
         let ghosts = ghosts.iter().map(|(ghost, device, rooms, invites)| {
@@ -42,6 +45,7 @@ pub async fn run(report: Report) -> Result<()> {
             backlog.iter().map(|waiting| [waiting.state.clone(), waiting.count.to_string(), age(waiting.oldest_at)]);
         let losses =
             episodes.iter().map(|episode| [episode.room_id.to_string(), age(episode.began_at), age(episode.last_at)]);
+        let refused = untrusted.iter().map(|one| [one.sender_mxid.to_string(), one.mentions.to_string(), age(one.last_at)]);
         let sections = [
             Some(format!("The appservice is {service}. Rooms: {rooms}, of which {encrypted_rooms} encrypted.")),
             Some(table(["GHOST", "DEVICE", "ROOMS", "INVITES"], ghosts)),
@@ -53,6 +57,8 @@ pub async fn run(report: Report) -> Result<()> {
                 table(["WAITING", "COUNT", "OLDEST"], waiting)
             }),
             (!episodes.is_empty()).then(|| table(["MESSAGES WENT UNREAD IN", "FIRST", "LATEST"], losses)),
+            (!untrusted.is_empty()).then(|| table(["ASKED FROM AN UNVERIFIED DEVICE", "TIMES", "LATEST"], refused)),
+            restored_at.map(|at| format!("The ledger was last put back to an earlier state {} ago.", age(at))),
             (need_a_look > 0).then(|| format!("Jobs that ended ambiguous or dead: {need_a_look}. See `sotto jobs`.")),
         ];
         Vec::from_iter(sections.into_iter().flatten()).join("\n\n")

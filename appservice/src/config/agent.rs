@@ -12,7 +12,7 @@ use url::{Host, Url};
 use crate::model::{
     RoomId,
     agent::{Agent, Credentials, Header, Protocol, SecretSource, Timeouts},
-    policy::{BRIDGE_PUPPETS, CredentialScan, Encryption, Policy, RoomRules, Senders, Stage},
+    policy::{CredentialScan, Encryption, Policy, RoomRules, Senders, Stage},
 };
 
 pub fn read(
@@ -99,18 +99,22 @@ fn read_protocol(section: &mut Section) -> Protocol {
 }
 
 fn read_policy(section: &mut Section, own_server: &str, staging_rooms: Option<&[RoomId]>) -> Policy {
-    let allow = section.list("allow", "Who may invite and invoke it. By default, the users of `server_name`.");
-    if allow.iter().flatten().any(|senders| matches!(senders, Senders::Prefix(_))) {
-        section.reject("allow", "a `*` would let in users of any server; name users or servers");
-    }
-    let deny = section.list_or(
-        "deny_senders",
-        &BRIDGE_PUPPETS,
-        "Who may not, unless `allow` has their very user ID. `@PREFIX*` is any user ID that starts so. A list of your own replaces the default, so repeat it.",
+    let mut allow = section.list(
+        "allow",
+        "Who may invite and invoke it. By default, the users of `server_name`. `@PREFIX*` lets in a bridge's users there.",
     );
-    if deny.iter().any(
-        |senders| matches!(senders, Senders::Server(server) if !server.contains(['.', ':']) && server != own_server),
-    ) {
+    for senders in allow.iter_mut().flatten() {
+        if let Senders::Prefix { server, .. } = senders {
+            // Any other server could make users that start so.
+            *server = Some(own_server.into());
+        }
+    }
+    let deny: Vec<Senders> = section.list_or(
+        "deny_senders",
+        &[],
+        "Who may not, besides the users of common bridges, unless `allow` has their very user ID. `@PREFIX*` is any user ID that starts so.",
+    );
+    if deny.iter().any(|senders| senders.unlikely_server(own_server).is_some()) {
         section.reject("deny_senders", "a user is written in full, like @ada:example.org");
     }
     let mut rooms: Option<Vec<RoomId>> =
@@ -142,6 +146,10 @@ fn read_policy(section: &mut Section, own_server: &str, staging_rooms: Option<&[
     });
     Policy {
         allow: allow.unwrap_or_else(|| vec![Senders::Server(own_server.into())]),
+        daily_budget_per_person: section.optional(
+            "daily_budget_per_person",
+            "How many prompts it takes from one person in a day, over all rooms. By default, any number.",
+        ),
         credential_scan: section.or(
             "credential_scan",
             CredentialScan::Mask,

@@ -16,15 +16,16 @@ use secrecy::SecretString;
 use sotto_common::{
     key_file::KeyFile,
     layout::Layout,
-    settings::{Format, Section, SettingsFile, SharedSettings},
+    settings::{Format, Section, SettingsFile, SharedSettings, Snapshot},
     sql::Location,
 };
 use tokio::sync::watch;
 
 use crate::{
+    homeserver::Homeserver,
     ledger,
     model::{
-        agent::{Agents, Timeouts},
+        agent::{Agent, Agents, Timeouts},
         file::{DEFAULT_TYPES, FilePolicy, LARGEST_FILE_CAP},
         limits::{Conduct, Limits, Rate},
     },
@@ -34,6 +35,9 @@ use crate::{
 
 pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 29330));
 pub const DEFAULT_METRICS_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 29331));
+
+/// The top-level settings that reach the agents, and so are reloaded with them.
+const RELOADED: [&str; 4] = ["staging_rooms", "request_timeout", "task_timeout", "input_wait_timeout"];
 
 pub struct Config {
     pub shared: SharedSettings,
@@ -57,6 +61,7 @@ pub struct Config {
     pub drain_timeout: Duration,
     /// As read at start. The running service takes its agents from a channel that a reload updates.
     pub agents: Arc<Agents>,
+    snapshot: Snapshot,
 }
 
 impl Config {
@@ -66,6 +71,27 @@ impl Config {
 
     pub fn describe(format: Format) -> Result<String> {
         SettingsFile::describe("sotto.toml", format, |top| Self::read(&Layout(PathBuf::new()), top))
+    }
+
+    pub fn homeserver(&self) -> Result<Homeserver> {
+        Ok(Homeserver::new(self.shared.transport()?, self.appservice_id.clone()))
+    }
+
+    /// The settings that differ in `saved`, and that a reload does not take up.
+    pub fn needing_restart(&self, saved: &Self) -> Vec<String> {
+        let mut keys = self.snapshot.differences(&saved.snapshot);
+        keys.retain(|key| !RELOADED.contains(&&**key));
+        keys
+    }
+
+    /// What is valid, but probably not what was meant.
+    pub fn doubts(&self) -> Vec<String> {
+        let own = &self.shared.namespace.server;
+        let of_agent = |agent: &Agent| {
+            let question = |name| format!("`allow` of {} names the server {name}. For a person, write @{name}:{own}", agent.name);
+            Vec::from_iter(agent.policy.allow.iter().filter_map(|senders| senders.unlikely_server(own)).map(question))
+        };
+        self.agents.values().flat_map(|agent| of_agent(agent)).collect()
     }
 
     /// The rules for decisions, and the way to change their agents.
@@ -104,6 +130,7 @@ impl Config {
             drain_timeout: top.or("drain_timeout", Duration::from_secs(25), "The longest drain. The next start takes up what is left."),
             agents: Arc::new(agents.into_iter().map(|agent| (agent.ghost.clone(), Arc::new(agent))).collect()),
             // Last, so that every other key has been read and checked.
+            snapshot: top.snapshot(),
             shared: shared?,
             hs_token: hs_token?,
         })

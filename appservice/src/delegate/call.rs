@@ -9,7 +9,7 @@ use crate::{
     intake::rooms::{note_encrypted, note_member_count},
     ledger::{conversations, rooms},
     model::{
-        Private,
+        EventId, Private, Timestamp,
         agent::Agent,
         job::{Arrival, Context, JobEnd, Prompt},
         room::{MAX_DIRECT_CHAT_MEMBERS, MembershipState, RoomFacts},
@@ -35,6 +35,7 @@ impl Worker {
         let read = (rooms::facts(&mention.room_id), conversations::context(&self.job.work));
         let (room, context) = stage.ledger.read(read).await?;
         let Cleared { backend, asker_name } = self.clear_to_send(&prompt, mention.arrived_as, &room).await?;
+        self.check_for_rollback(&mention.matrix_event_id, Some(mention.origin_server_ts), &room).await?;
         let context_id = self.shareable(context).await?;
         let (mut request, quoted_at) = self.request(&prompt, &mention.matrix_event_id, asker_name).await?;
         request.context_id = context_id.or(agent.protocol.first_context_id(request.message_id));
@@ -45,6 +46,8 @@ impl Worker {
             plan.prepare_call(&backend.profile().version)
         });
         let (permit, context_id) = (SendPermit::Recorded(prepared.await?), request.context_id.clone());
+        let message_id = request.message_id;
+        stage.rollbacks.note_call(message_id);
         match backend.start(request, permit).await {
             Ok(updates) => {
                 stage.backends.note_response(&mention.ghost_mxid);
@@ -52,6 +55,7 @@ impl Worker {
             }
             Err(failure) => {
                 if failure.end == JobEnd::AgentUnreachable {
+                    stage.rollbacks.note_call_never_left(message_id);
                     self.record(|plan| plan.call_never_left()).await?;
                 }
                 Err(self.retry_or_fail(failure))
@@ -90,6 +94,15 @@ impl Worker {
             }
         }
         Ok(Cleared { backend, asker_name })
+    }
+
+    /// `event` is the message that is about to go to the agent.
+    pub(super) async fn check_for_rollback(&self, event: &EventId, sent_at: Option<Timestamp>, room: &RoomFacts) -> Step {
+        let mention = &self.job.work.mention;
+        match self.stage.rollbacks.check_call(mention.a2a_message_id(event), sent_at, &mention.ghost_mxid, room).await {
+            Err(RetryReason::Homeserver(error)) => Err(unreadable_room(error)),
+            checked => Ok(checked?),
+        }
     }
 
     fn prepare_room(&self, room: &RoomFacts) {

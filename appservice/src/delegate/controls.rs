@@ -103,6 +103,7 @@ impl Worker {
         let cleared = async {
             let room = self.stage.ledger.read(rooms::facts(&self.job.work.mention.room_id)).await?;
             let Cleared { backend, asker_name } = self.clear_to_send(answer, control.arrived_as, &room).await?;
+            self.check_for_rollback(&control.event, None, &room).await?;
             Ok((backend, self.request(answer, &control.event, asker_name).await?))
         };
         let (backend, (mut request, quoted_at)) = match cleared.await {
@@ -115,6 +116,7 @@ impl Worker {
             plan.prepare_control(&control.event)
         });
         let permit = SendPermit::Recorded(prepared.await?);
+        self.stage.rollbacks.note_call(request.message_id);
         let updates = match backend.answer(&known.id, request, permit).await {
             Ok(updates) => Some(updates),
             Err(failure) => match failure.end {
@@ -159,6 +161,7 @@ impl Worker {
     }
 
     async fn never_left(&mut self, control: &Control, failure: Failure) -> Stop {
+        self.stage.rollbacks.note_call_never_left(self.job.work.mention.a2a_message_id(&control.event));
         match self.record(|plan| plan.control_never_left(&control.event)).await {
             Ok(()) => self.retry_or_fail(failure),
             Err(reason) => reason.into(),

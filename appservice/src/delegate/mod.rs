@@ -42,6 +42,7 @@ use crate::{
     },
     readiness::Readiness,
     retry::{RetryReason, retry_commit},
+    rollback::RollbackGuard,
     sidecar::Sidecar,
 };
 
@@ -56,6 +57,7 @@ pub struct Delegation {
     pub homeserver: Homeserver,
     pub sidecar: Option<Sidecar>,
     pub backends: Arc<Backends>,
+    pub rollbacks: Arc<RollbackGuard>,
     pub access: Access,
     pub budget: Arc<Budget>,
     pub files: FilePolicy,

@@ -1,6 +1,6 @@
 //! The second commit: envelopes end, and a request is admitted.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use crate::{
     admission::{self, Request, losses},
@@ -24,6 +24,8 @@ pub struct Attempt {
     pub mention: Option<ReadMention>,
     /// Set if a ghost has also authenticated it.
     pub request: Option<Request>,
+    /// Its sender's client says that the key will not come.
+    pub is_withheld: bool,
 }
 
 /// When the jobs that a commit admits may start.
@@ -64,16 +66,20 @@ pub async fn commit(
 
     let (mut ended, mut postponed) = (Vec::new(), Vec::new());
     let (mut lost, mut requests) = (Vec::new(), Vec::new());
-    for Attempt { finding, mention, request } in &attempts {
+    let mut withheld = HashMap::new();
+    for &Attempt { ref finding, ref mention, ref request, is_withheld } in &attempts {
         let envelope = &finding.envelope;
         let Some(next) = verdict(finding, request.is_some(), &mut facts, &rules.limits, now) else { continue };
         requests.extend(request.as_ref().filter(|_| next != Next::End(EnvelopeEnd::Replay)));
+        if is_withheld {
+            withheld.entry(&envelope.sender_mxid).or_insert(envelope);
+        }
         let Next::End(end) = next else {
             postponed.push((envelope, finding.message_index.is_some()));
             continue;
         };
         ended.push((end, envelope.matrix_event_id.clone()));
-        lost.extend(end.is_loss().then(|| Loss { origin: envelope.origin(), end, mention: mention.clone() }));
+        lost.extend(end.is_loss().then(|| Loss { origin: envelope.origin(), end, mention: mention.clone(), is_withheld }));
     }
     for alike in ended.chunk_by(|one, next| one.0 == next.0) {
         transaction.apply([Effect::EndEnvelopes(alike.iter().map(|(_, event)| event.clone()).collect(), alike[0].0)]);
@@ -81,6 +87,9 @@ pub async fn commit(
     envelopes::save_seen_indexes(&mut transaction, room, facts.seen);
     envelopes::postpone(&mut transaction, &postponed);
     losses::report(&mut transaction, rules, &lost).await?;
+    for envelope in withheld.into_values() {
+        losses::tell_of_withheld_key(&mut transaction, rules, &envelope.origin()).await?;
+    }
     for request in requests {
         let start_at = if let Start::Held { until } = start { until } else { now };
         admission::admit(&mut transaction, rules, request, start_at).await?;

@@ -14,6 +14,7 @@ use super::{
 use crate::{
     admission::{self, Request},
     clock,
+    intake::rooms::review_reading,
     ledger::{envelopes, rooms},
     model::{
         Private, RoomId, Timestamp, UserId,
@@ -24,6 +25,7 @@ use crate::{
     },
     policy::{
         envelopes::{Finding, ReadMention},
+        reading,
         routing::{self, Routed},
     },
     retry::RetryReason,
@@ -47,6 +49,7 @@ struct Item {
     envelope: Envelope,
     ciphertext: Private<String>,
     peeked: Result<Peeked, Next>,
+    is_withheld: bool,
 }
 
 /// Nothing vouches for its sender.
@@ -86,15 +89,17 @@ impl RoomWorker {
         } else if matches!(&room.ghosts[..], [only] if only.is_uncounted()) {
             return Ok(Some(began + AWAIT_MEMBER_COUNT));
         }
+        review_reading(&self.stage.ledger, &self.stage.rules, &room, began).await?;
+        let readers = reading::readers(&room, &self.stage.rules);
         let mut items = Vec::with_capacity(batch.len());
         for envelope in batch {
-            let (ciphertext, next) = match self.ciphertext(&envelope, &room.ghosts).await? {
+            let (ciphertext, next) = match self.ciphertext(&envelope, &room, &readers).await? {
                 Ok(ciphertext) => (ciphertext, Next::AwaitKey),
                 Err(end) => (Private::default(), Next::End(end)),
             };
-            items.push(Item { envelope, ciphertext, peeked: Err(next) });
+            items.push(Item { envelope, ciphertext, peeked: Err(next), is_withheld: false });
         }
-        self.peek(&mut items, &room, began).await?;
+        self.peek(&mut items, &readers, began).await?;
         let have_all_ended = self.derive(items, &room, began).await?;
         Ok(if have_all_ended && others_due.is_none() { None } else { Some(began) })
     }
@@ -151,13 +156,16 @@ impl RoomWorker {
     async fn ciphertext(
         &self,
         envelope: &Envelope,
-        ghosts: &[RoomGhost],
+        room: &RoomFacts,
+        readers: &[RoomGhost],
     ) -> Result<Result<Private<String>, EnvelopeEnd>, RetryReason> {
         let Derivation { homeserver, sidecar, rules, ciphertexts, .. } = &*self.stage;
         if sidecar.is_none() {
             return Ok(Err(EnvelopeEnd::NoSidecar));
-        } else if ghosts.is_empty() {
+        } else if room.ghosts.is_empty() {
             return Ok(Err(EnvelopeEnd::NoGhostInRoom));
+        } else if readers.is_empty() {
+            return Ok(Err(EnvelopeEnd::NoAgentInRoom));
         } else if envelope.deadline + rules.limits.retention < clock::now() {
             return Ok(Err(EnvelopeEnd::TooOld));
         } else if let Some(pushed) = ciphertexts.get(&envelope.matrix_event_id) {
@@ -166,7 +174,7 @@ impl RoomWorker {
             // The homeserver would be asked for each event at each try, for nothing.
             return Err(RetryReason::waiting_for("the sidecar"));
         }
-        for ghost in ghosts.iter().filter(|ghost| ghost.state == MembershipState::Joined) {
+        for ghost in readers.iter().filter(|ghost| ghost.state == MembershipState::Joined) {
             let event = match homeserver.room(&self.room, &ghost.ghost_mxid).event(&envelope.matrix_event_id).await {
                 Err(error) if error.is_final() => None,
                 fetched => fetched?,
@@ -179,15 +187,15 @@ impl RoomWorker {
                 _ => {}
             }
         }
-        if ghosts.iter().all(|ghost| ghost.state == MembershipState::Invited) {
+        if readers.iter().all(|ghost| ghost.state == MembershipState::Invited) {
             return Err(RetryReason::waiting_for("a ghost to join"));
         }
         Ok(Err(EnvelopeEnd::EventGone))
     }
 
     /// Decrypts each item with the first ghost that can. Usually that is one call for all of them.
-    async fn peek(&mut self, items: &mut [Item], room: &RoomFacts, began: Timestamp) -> Result<(), RetryReason> {
-        let mut ghosts = Vec::from_iter(room.ghosts.iter().map(|ghost| &ghost.ghost_mxid));
+    async fn peek(&mut self, items: &mut [Item], readers: &[RoomGhost], began: Timestamp) -> Result<(), RetryReason> {
+        let mut ghosts = Vec::from_iter(readers.iter().map(|ghost| &ghost.ghost_mxid));
         ghosts.sort_by_key(|ghost| Some(*ghost) != self.opener.as_ref());
         for (ghost, is_overdue) in ghosts.into_iter().flat_map(|ghost| [(ghost, false), (ghost, true)]) {
             let is_wanted = |item: &&mut Item| item.is_unopened() && (item.envelope.deadline <= began) == is_overdue;
@@ -197,11 +205,15 @@ impl RoomWorker {
             let ciphertexts = Vec::from_iter(wanted.iter().map(|item| &item.ciphertext));
             let peek = self.sidecar()?.peek(ghost, &self.room, &ciphertexts, options);
             let openings = match trace::span("peek", Parent::Event(Some(options.trigger)), peek).await {
-                Err(error) if error.ghost_is_stopped() => wanted.iter().map(|_| Err(Next::AwaitRepair)).collect(),
-                openings => Vec::from_iter(openings?.into_iter().map(|opening| opening.map_err(next_after))),
+                Err(error) if error.ghost_is_stopped() => {
+                    wanted.into_iter().for_each(|item| item.peeked = Err(Next::AwaitRepair));
+                    continue;
+                }
+                openings => openings?,
             };
             for (item, opening) in wanted.into_iter().zip(openings) {
-                match opening {
+                item.is_withheld |= matches!(opening, Err(Unopened::KeyWithheld));
+                match opening.map_err(next_after) {
                     Ok(plaintext) => {
                         let body = Body::read(&plaintext.event_type, &plaintext.content.0);
                         item.peeked = Ok(Peeked { plaintext, body, opener: ghost.clone() });
@@ -217,11 +229,12 @@ impl RoomWorker {
     }
 
     async fn attempt(&mut self, item: Item, room: &RoomFacts, began: Timestamp) -> Result<Attempt, RetryReason> {
-        let Item { envelope, ciphertext, peeked } = item;
+        let Item { envelope, ciphertext, peeked, is_withheld } = item;
         let unrequested = |envelope, message_index, next| Attempt {
             finding: Finding { envelope, message_index, next },
             mention: None,
             request: None,
+            is_withheld: is_withheld && next == Next::AwaitKey,
         };
         let mut attempt = match peeked {
             Err(next) => unrequested(envelope, None, next),
@@ -256,6 +269,7 @@ impl RoomWorker {
     ) -> Result<Attempt, RetryReason> {
         let ghosts = Some(routed.addressed_ghosts()).filter(|ghosts| !ghosts.is_empty()).unwrap_or(vec![peeked.opener]);
         let (mut proofs, mut next) = (Vec::new(), Next::End(EnvelopeEnd::Opened));
+        let mut is_withheld = false;
         for ghost in ghosts {
             let options = open_options(&envelope, began);
             let refusal = match self.sidecar()?.authenticate(&ghost, &self.room, ciphertext, options).await {
@@ -265,7 +279,9 @@ impl RoomWorker {
                     continue;
                 }
                 Ok(Ok(_)) => Next::End(EnvelopeEnd::Undecryptable),
-                Ok(Err(unopened)) => next_after(unopened),
+                Ok(Err(unopened)) => {
+ is_withheld |= unopened == Unopened::KeyWithheld;
+ next_after(unopened) }
                 Err(error) if error.ghost_is_stopped() => Next::AwaitRepair,
                 Err(error) => return Err(error.into()),
             };
@@ -280,6 +296,7 @@ impl RoomWorker {
             finding: Finding { envelope, message_index, next },
             mention: is_message.then(|| ReadMention { thread: routed.relation.thread.clone() }),
             request: Request::decrypted(routed, &proofs),
+            is_withheld,
         })
     }
 
@@ -299,7 +316,7 @@ fn open_options(envelope: &Envelope, began: Timestamp) -> OpenOptions<'_> {
 
 fn next_after(unopened: Unopened) -> Next {
     match unopened {
-        Unopened::KeyMissing => Next::AwaitKey,
+        Unopened::KeyMissing | Unopened::KeyWithheld => Next::AwaitKey,
         Unopened::SenderUnreachable => Next::AwaitRepair,
         Unopened::SenderMismatch => Next::End(EnvelopeEnd::SenderMismatch),
         Unopened::UntrustedDevice => Next::End(EnvelopeEnd::UntrustedDevice),

@@ -4,7 +4,7 @@ use reqwest::{Method, header::CONTENT_TYPE};
 use serde::Deserialize;
 use sotto_common::{
     body::read_capped,
-    homeserver::{json, send},
+    homeserver::{json, send_following_one_redirect},
 };
 
 use super::{Homeserver, Result};
@@ -26,8 +26,8 @@ impl Homeserver {
         let Some((server, media)) = url.strip_prefix("mxc://").and_then(|rest| rest.split_once('/')) else {
             return Ok(None);
         };
-        let response =
-            send(self.request(ghost, Method::GET, "client/v1", &["media", "download", server, media])).await?;
+        let request = self.request(ghost, Method::GET, "client/v1", &["media", "download", server, media]);
+        let response = send_following_one_redirect(request).await?;
         Ok(Some(read_capped(response, limit).await?.into()))
     }
 }

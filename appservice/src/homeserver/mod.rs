@@ -24,12 +24,14 @@ use sotto_common::{
 
 use crate::{
     ledger::Durable,
-    model::{EventId, RoomId, Timestamp, UserId, event::Invite},
+    model::{EventId, RoomId, Timestamp, UserId, catalogue::JOIN_REASON, event::Invite},
 };
 
 const CLIENT: &str = "client/v3";
 const DELAYED_EVENTS: &str = "client/unstable/org.matrix.msc4140/delayed_events";
 const MAX_VERSIONS_BYTES: usize = 1 << 20;
+/// It has no keys, so nobody sees it or sends it any.
+const INVITE_READER: &str = "SOTTO_INVITES";
 const TYPING_LASTS_MS: u32 = 4_000;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -78,6 +80,25 @@ impl Homeserver {
     pub async fn software(&self) -> Result<String> {
         let response = send(self.transport.anonymous(Method::GET, "client", &["versions"])).await?;
         Ok(response.headers().get(SERVER).and_then(|name| name.to_str().ok()).unwrap_or_default().into())
+    }
+
+    /// A homeserver without delayed events (MSC4140) sends one at once.
+    pub async fn has_delayed_events(&self) -> Result<bool> {
+        let versions: Value = json(self.transport.request(Method::GET, "client", &["versions"])).await?;
+        Ok(versions["unstable_features"]["org.matrix.msc4140"] == true)
+    }
+
+    pub async fn may_set_display_name(&self, ghost: &UserId) -> Result<bool> {
+        let found: Value = json(self.request(ghost, Method::GET, CLIENT, &["capabilities"])).await?;
+        Ok(found["capabilities"]["m.set_displayname"]["enabled"] != false)
+    }
+
+    /// Each homeserver has its own error code for a device that it does not know.
+    pub async fn knows_device(&self, ghost: &UserId, device: &str) -> Result<bool> {
+        match self.who_am_i(Some((ghost, Some(device)))).await {
+            Err(error) if error.is_final() || error.is("M_UNKNOWN_DEVICE") => Ok(false),
+            known => known.map(|_| true),
+        }
     }
 
     /// Whom it takes the token for, and on which device, when the request names a ghost and a device or nobody.
@@ -133,8 +154,18 @@ impl Homeserver {
             "not_rooms": [format!("!{}:invalid", rand::random::<u64>())],
         });
         let filter = json!({ "room": rooms, "presence": nothing, "account_data": nothing }).to_string();
-        let request = self.request(ghost, Method::GET, CLIENT, &["sync"]);
-        let synced: Synced = json(request.query(&[("filter", &*filter), ("set_presence", "offline")])).await?;
+        let sync = |device: Option<&str>| {
+            let query = [("filter", Some(&*filter)), ("set_presence", Some("offline")), ("device_id", device)];
+            json::<Synced>(self.request(ghost, Method::GET, CLIENT, &["sync"]).query(&query))
+        };
+        let synced = match sync(None).await {
+            // Some homeservers want a device, and then delete its to-device messages. So the ghost's own will not do.
+            Err(error) if error.is("M_FORBIDDEN") => {
+                bytes(self.request(ghost, Method::PUT, CLIENT, &["devices", INVITE_READER]).json(&json!({}))).await?;
+                sync(Some(INVITE_READER)).await?
+            }
+            synced => synced?,
+        };
         let invite = |(room, state): (String, Box<RawValue>)| {
             let state: Value = serde_json::from_str(state.get()).ok()?;
             // The last is the homeserver's own copy of the invite. The inviter's server wrote those before it.
@@ -169,7 +200,7 @@ impl Homeserver {
 impl Room<'_> {
     pub async fn join(self, via: &str) -> Result<()> {
         let request = self.homeserver.request(self.ghost, Method::POST, CLIENT, &["join", self.id]);
-        bytes(request.query(&[("via", via)]).json(&json!({}))).await.map(drop)
+        bytes(request.query(&[("via", via)]).json(&json!({ "reason": JOIN_REASON }))).await.map(drop)
     }
 
     pub async fn leave(self, reason: &str) -> Result<()> {

@@ -4,7 +4,7 @@ use reqwest::Method;
 use ruma::events::room::create::RoomCreateEventContent;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
-use sotto_common::homeserver::{bytes, found, json};
+use sotto_common::{homeserver::{bytes, found, json}, namespace::VERIFICATION_ROOM_KEY};
 
 use super::{Result, Room};
 use crate::model::{EventId, Private, RoomId, Timestamp, UserId};
@@ -99,6 +99,23 @@ impl Room<'_> {
             }
         }
         Ok(joined_at)
+    }
+
+    /// Its name, or else its address.
+    pub async fn name(self) -> Result<Option<String>> {
+        for (event_type, field) in [("m.room.name", "name"), ("m.room.canonical_alias", "alias")] {
+            let content: Option<Value> = found(json(self.request(Method::GET, &["state", event_type, ""])).await)?;
+            if let Some(name) = content.unwrap_or_default()[field].as_str().filter(|name| !name.is_empty()) {
+                return Ok(Some(name.chars().take(MAX_NAME_CHARS).collect()));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether this ghost made it to compare emoji in.
+    pub async fn is_for_verification(self) -> Result<bool> {
+        let create: Value = self.state_event("m.room.create", "").await?.unwrap_or_default();
+        Ok(create["sender"] == **self.ghost && create["content"][VERIFICATION_ROOM_KEY] == true)
     }
 
     /// The room that has replaced this one.

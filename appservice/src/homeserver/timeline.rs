@@ -6,15 +6,17 @@ use serde_json::{Value, json, value::RawValue};
 use sotto_common::homeserver::{Error, found, json};
 
 use super::{Result, Room};
-use crate::model::{EventId, event::Event, outgoing::MARKER_KEY};
+use crate::model::{EventId, UserId, event::Event, outgoing::MARKER_KEY};
 
 const PAGE_SIZE: u32 = 100;
+/// Enough to reach past what has been deleted, or sent since a rollback.
+const LATEST_STAMPS: u32 = 10;
 const MESSAGE_TYPES: [&str; 2] = ["m.room.message", "m.room.encrypted"];
 
 #[derive(Deserialize)]
 pub struct Page {
     chunk: Vec<Box<RawValue>>,
-    pub start: String,
+    start: String,
     /// Where the next page starts. `None` at the end of the room.
     pub end: Option<String>,
 }
@@ -50,27 +52,54 @@ impl Room<'_> {
         let Some(mut event) = found(json::<Value>(self.request(Method::GET, &["event", id])).await)? else {
             return Ok(None);
         };
-        let edit = event.pointer_mut("/unsigned/m.relations/m.replace").map(Value::take);
-        let edit = edit.filter(|edit| edit["sender"] == event["sender"] && edit["type"] == event["type"]);
+        let edits = match event.pointer_mut("/unsigned/m.relations/m.replace").map(Value::take) {
+            Some(bundled) => vec![bundled],
+            // Not every homeserver bundles them.
+            None => self.edits(id).await?,
+        };
+        let valid = edits.into_iter().filter(|edit| edit["sender"] == event["sender"] && edit["type"] == event["type"]);
+        let edit = valid.max_by_key(|edit| edit["origin_server_ts"].as_i64());
         Ok(Some((event, edit)))
     }
 
+    /// The latest page of them.
+    async fn edits(self, id: &EventId) -> Result<Vec<Value>> {
+        #[derive(Deserialize)]
+        struct Related {
+            chunk: Vec<Value>,
+        }
+        let request = self.homeserver.request(self.ghost, Method::GET, "client/v1", &["rooms", self.id, "relations", id, "m.replace"]);
+        Ok(json::<Related>(request.query(&[("limit", PAGE_SIZE)])).await?.chunk)
+    }
+
+    /// A cursor just before the room's latest event. Only Synapse makes a cursor of a first page's `start`.
+    pub async fn latest_position(self) -> Result<String> {
+        let page = self.page("b", None, json!({}), 1).await?;
+        Ok(page.end.unwrap_or(page.start))
+    }
+
+    /// The latest few messages of these senders.
+    pub async fn latest_from(self, senders: &[&UserId]) -> Result<Page> {
+        self.page("b", None, json!({ "types": MESSAGE_TYPES, "senders": senders }), LATEST_STAMPS).await
+    }
+
     pub async fn messages_after(self, cursor: &str) -> Result<Page> {
-        self.page("f", Some(cursor), json!({ "types": MESSAGE_TYPES })).await
+        self.page("f", Some(cursor), json!({ "types": MESSAGE_TYPES }), PAGE_SIZE).await
     }
 
     /// Messages and membership events, newest first.
     pub async fn history_before(self, cursor: Option<&str>) -> Result<Page> {
-        self.page("b", cursor, json!({ "types": [MESSAGE_TYPES[0], MESSAGE_TYPES[1], "m.room.member"] })).await
+        self.page("b", cursor, json!({ "types": [MESSAGE_TYPES[0], MESSAGE_TYPES[1], "m.room.member"] }), PAGE_SIZE).await
     }
 
-    /// The ghost's own messages, newest first.
+    /// The ghost's own messages and reactions, newest first.
     pub async fn own_messages_before(self, cursor: Option<&str>) -> Result<Page> {
-        self.page("b", cursor, json!({ "types": MESSAGE_TYPES, "senders": [self.ghost] })).await
+        let types = [MESSAGE_TYPES[0], MESSAGE_TYPES[1], "m.reaction"];
+        self.page("b", cursor, json!({ "types": types, "senders": [self.ghost] }), PAGE_SIZE).await
     }
 
-    async fn page(self, direction: &str, from: Option<&str>, filter: Value) -> Result<Page> {
+    async fn page(self, direction: &str, from: Option<&str>, filter: Value, limit: u32) -> Result<Page> {
         let query = [("dir", Some(direction)), ("from", from), ("filter", Some(&filter.to_string()))];
-        json(self.request(Method::GET, &["messages"]).query(&query).query(&[("limit", PAGE_SIZE)])).await
+        json(self.request(Method::GET, &["messages"]).query(&query).query(&[("limit", limit)])).await
     }
 }

@@ -1,7 +1,7 @@
 //! Push is not complete: a homeserver drops what it had queued when it restarts. This reads each room
 //! forward from a cursor, and feeds what it finds to the same intake.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use tokio::{
     sync::watch,
@@ -16,6 +16,7 @@ use crate::{
     model::{RoomId, UserId},
     readiness::Readiness,
     retry::RetryReason,
+    rollback::RollbackGuard,
 };
 
 /// The pause between two requests while the homeserver is also pushing.
@@ -30,11 +31,12 @@ pub struct CatchUp {
     pub recorder: Recorder,
     pub homeserver: Homeserver,
     pub readiness: Arc<Readiness>,
+    pub rollbacks: Arc<RollbackGuard>,
     pub interval: Duration,
 }
 
 impl CatchUp {
-    /// Sweeps at start and whenever the homeserver comes back, and slowly in between.
+    /// Sweeps at start and whenever the homeserver or the ledger comes back, and slowly in between.
     pub async fn run(self) {
         let mut is_up = self.readiness.homeserver_is_up.subscribe();
         while is_up.wait_for(|is_up| *is_up).await.is_ok() {
@@ -50,6 +52,8 @@ impl CatchUp {
             // A sweep may stop anywhere: each page is one commit, and is read again if lost.
             tokio::select! {
                 _ = is_up.changed() => drop(self.readiness.is_caught_up.send_replace(false)),
+                // It may come back without its latest commits.
+                () = self.recorder.ledger.disconnection() => {}
                 () = sweeps => {}
             }
         }
@@ -126,24 +130,37 @@ impl Sweeper<'_> {
         let CatchUp { recorder: Recorder { ledger, rules, .. }, homeserver, .. } = self.stage;
         let read_at = clock::now();
         let invites = homeserver.invites(ghost).await?;
-        let joined = homeserver.joined_rooms(ghost).await?;
+        let mut joined = homeserver.joined_rooms(ghost).await?;
+        let known = HashSet::<_>::from_iter(ledger.read(memberships::of_ghost(ghost)).await?.into_iter().map(|known| known.room_id));
+        for unknown in &joined - &known {
+            if homeserver.room(&unknown, ghost).is_for_verification().await? {
+                joined.remove(&unknown);
+            }
+        }
         reconcile(ledger, rules, ghost, &joined, &invites, read_at).await
     }
 
     async fn read_forward(&mut self, id: &RoomId, pace: Duration) -> Result<(), RetryReason> {
-        let CatchUp { recorder, homeserver, .. } = self.stage;
+        let CatchUp { recorder, homeserver, rollbacks, .. } = self.stage;
         let (facts, cursor) = recorder.ledger.read((rooms::facts(id), rooms::cursor(id))).await?;
         let Some(reader) = facts.reader() else { return Ok(()) };
         let room = homeserver.room(id, reader);
         let Some(mut cursor) = cursor else {
-            return Ok(start_cursor(&recorder.ledger, id, &room.history_before(None).await?.start).await?);
+            return Ok(start_cursor(&recorder.ledger, id, &room.latest_position().await?).await?);
         };
         for _ in 0..PAGES_PER_TURN {
             self.give_way(pace).await;
             let page = room.messages_after(&cursor).await?;
-            let Some(end) = page.end.as_ref().filter(|end| **end != cursor) else { return Ok(()) };
-            recorder.record_page(Page { room: id, events: &page.events(), cursor: Some(end) }, clock::now()).await?;
-            cursor.clone_from(end);
+            // The last page need not have an `end`. It is then read again next time, which changes nothing.
+            let (events, end) = (page.events(), page.end.filter(|end| *end != cursor));
+            if end.is_some() || !events.is_empty() {
+                rollbacks.check_events(&events).await?;
+                recorder.record_page(Page { room: id, events: &events, cursor: end.as_deref() }, clock::now()).await?;
+            }
+            match end {
+                Some(end) => cursor = end,
+                None => return Ok(()),
+            }
         }
         Err(RetryReason::waiting_for("the other rooms' turn"))
     }

@@ -115,12 +115,10 @@ impl Reviews {
         RoomGhost { room_id: room, ghost_mxid: ghost, .. }: &RoomGhost,
     ) -> Result<(), RetryReason> {
         let is_invite = |event: &Event| matches!(&event.body, Body::Membership { user, membership: Membership::Invite { .. } } if user == ghost);
+        start_cursor(&self.recorder.ledger, room, &self.homeserver.room(room, ghost).latest_position().await?).await?;
         let (mut missed, mut cursor) = (Vec::new(), None);
         for _ in 0..MAX_PAGES_BACK {
             let page = self.homeserver.room(room, ghost).history_before(cursor.as_deref()).await?;
-            if cursor.is_none() {
-                start_cursor(&self.recorder.ledger, room, &page.start).await?;
-            }
             missed.extend(page.events());
             if let Some(invite) = missed.iter().position(is_invite) {
                 missed.truncate(invite);

@@ -185,7 +185,7 @@ impl Recorder {
         let now = transaction.now;
         envelopes::insert(transaction, &sealed, pushed_in, now + self.rules.limits.key_wait);
         let loss = |envelope: &NewEnvelope| {
-            Some(Loss { origin: envelope.event.origin(now), end: envelope.end?, mention: None })
+            Some(Loss { origin: envelope.event.origin(now), end: envelope.end?, mention: None, is_withheld: false })
         };
         let losses = Vec::from_iter(sealed.iter().filter_map(loss));
         Ok(losses::report(transaction, &self.rules, &losses).await?)

@@ -13,7 +13,7 @@ use crate::{
     policy::{
         Rules,
         memberships::{self as decide, Corrections},
-        notices,
+        notices, reading,
     },
     retry::RetryReason,
 };
@@ -43,10 +43,11 @@ pub(super) async fn apply_state_event(
             rooms::set_settings_version(transaction, &room.id, &event.id);
             set_encrypted(transaction, rules, room);
         }
+        Body::VerificationRoom if rules.namespace.contains(&event.sender) => rooms::set_for_verification(transaction, &room.id),
         Body::HistorySettings => rooms::set_settings_version(transaction, &room.id, &event.id),
         Body::PowerLevels => {
             rooms::set_members_version(transaction, &room.id, &event.id);
-            transaction.apply(notices::owed_welcome(room, rules, transaction.now));
+            transaction.apply(reading::owed_welcome(room, rules, transaction.now));
         }
         _ => {}
     }
@@ -61,7 +62,7 @@ async fn change_membership(
     membership: Membership,
     room: &RoomFacts,
 ) -> Done {
-    if decide::is_outdated(event.sent_at, room.ghost(user)) {
+    if room.is_for_verification || decide::is_outdated(event.sent_at, room.ghost(user)) {
         return Ok(());
     }
     let is_gone = matches!(membership, Membership::Left | Membership::Removed);
@@ -93,7 +94,7 @@ async fn change_membership(
 
 pub(super) fn join(transaction: &mut Transaction, rules: &Rules, room: &RoomFacts, ghost: &UserId, at: Timestamp) {
     memberships::join(transaction, &room.id, ghost, at);
-    transaction.apply(notices::welcome(room, ghost, rules, transaction.now));
+    transaction.apply(reading::welcome(room, ghost, rules, transaction.now));
 }
 
 /// `by` names the cancels of its tasks.
@@ -105,7 +106,7 @@ async fn leave(
     by: &EventId,
 ) -> Done {
     memberships::delete(transaction, &room.id, ghost);
-    outbox::delete_unsent_welcome(transaction, &room.id, ghost);
+    outbox::drop_unsent_welcome(transaction, &room.id, ghost);
     if room.ghosts.iter().all(|other| other.ghost_mxid == *ghost || other.state != MembershipState::Joined) {
         rooms::reset(transaction, &room.id);
     }
@@ -139,6 +140,17 @@ pub async fn note_encrypted(ledger: &Ledger, rules: &Rules, room: &RoomId, now: 
     set_encrypted(&mut transaction, rules, &room);
     transaction.commit().await?;
     Ok(())
+}
+
+/// Tells the room if its ghosts have stopped or started reading it. It writes nothing if they have not.
+pub async fn review_reading(ledger: &Ledger, rules: &Rules, room: &RoomFacts, now: Timestamp) -> Done {
+    if reading::review(room, rules, now).is_empty() {
+        return Ok(());
+    }
+    let mut transaction = ledger.begin(&[&room.id], now).await?;
+    let room = transaction.read(rooms::facts(&room.id)).await?;
+    transaction.apply(reading::review(&room, rules, now));
+    Ok(transaction.commit().await?)
 }
 
 /// Records how many members and invitees the room had at `read_at`, which says whether a direct chat is one.

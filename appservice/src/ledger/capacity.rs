@@ -9,7 +9,7 @@ use sotto_common::sql::Sql;
 use tokio::time::Instant;
 
 use super::{Ledger, Query, Result, Transaction, columns::Json};
-use crate::model::{RoomId, Timestamp, UserId};
+use crate::model::{Timestamp, UserId, budget::Spent, event::Origin};
 
 /// The global bound can be passed by what other replicas admit in this time, and by transactions that are under way.
 const RECOUNT_AFTER: Duration = Duration::from_secs(1);
@@ -44,15 +44,15 @@ pub fn used_in_all(transaction: &Transaction) -> i64 {
     transaction.ledger.slots.lock().0 + transaction.slots
 }
 
-/// What the room has used today of each ghost's budget.
-pub fn budgets(room: &RoomId, now: Timestamp) -> Query<Vec<(UserId, i64)>> {
-    Query::all(sql!("SELECT ghost_mxid, used FROM bridge_budgets WHERE room_id = $1 AND day = $2", room, now.day()))
+/// What the event's room and its sender have used today.
+pub fn budgets(Origin { room, sender, .. }: &Origin, now: Timestamp) -> Query<Vec<Spent>> {
+    Query::all(sql!("SELECT * FROM bridge_budgets WHERE holder IN ($1, $2) AND day = $3", room, sender, now.day()))
 }
 
-pub(super) fn spend_budget(transaction: &mut Transaction, room: &RoomId, ghost: &UserId) {
+pub(super) fn spend_budget(transaction: &mut Transaction, holder: &str, ghost: &UserId) {
     let spend = "INSERT INTO bridge_budgets VALUES ($1, $2, $3, 1)
-        ON CONFLICT (room_id, ghost_mxid, day) DO UPDATE SET used = bridge_budgets.used + 1";
-    transaction.write(sql!(spend, room, ghost, transaction.now.day()));
+        ON CONFLICT (holder, ghost_mxid, day) DO UPDATE SET used = bridge_budgets.used + 1";
+    transaction.write(sql!(spend, holder, ghost, transaction.now.day()));
 }
 
 /// For [`Transaction::buckets`] to learn.

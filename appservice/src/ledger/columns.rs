@@ -10,7 +10,7 @@ use crate::model::{
     EventId, RoomId, Timestamp, UserId,
     envelope::EnvelopeEnd,
     job::{Arrival, ControlState, JobEnd, StateName},
-    outgoing::Kind,
+    outgoing::{EventType, Kind},
     room::MembershipState,
 };
 
@@ -57,4 +57,4 @@ macro_rules! stored_by_name {
     )*};
 }
 
-stored_by_name!(EventId, RoomId, UserId, EnvelopeEnd, Arrival, JobEnd, Kind, MembershipState, StateName, ControlState);
+stored_by_name!(EventId, RoomId, UserId, EnvelopeEnd, Arrival, JobEnd, Kind, EventType, MembershipState, StateName, ControlState);

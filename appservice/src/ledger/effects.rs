@@ -36,10 +36,11 @@ impl Transaction<'_> {
                 }
                 Effect::BackdateContext { conversation, to } => conversations::backdate(self, &conversation, to),
                 Effect::ForgetContext(command) => conversations::forget(self, &command),
-                Effect::SpendBudget { room, ghost } => capacity::spend_budget(self, &room, &ghost),
+                Effect::SpendBudget { holder, ghost } => capacity::spend_budget(self, &holder, &ghost),
                 Effect::EndEnvelopes(events, end) => envelopes::end(self, &events, end),
                 Effect::SaveEpisode(room, episode) => rooms::save_episode(self, &room, episode),
                 Effect::SetWelcomed(room, is_welcomed) => rooms::set_welcomed(self, &room, is_welcomed),
+                Effect::SetPaused(room) => rooms::set_paused(self, &room),
                 Effect::SetRefused(room) => rooms::set_refused(self, &room),
                 Effect::Audit(record) => audit::insert(self, record),
             }

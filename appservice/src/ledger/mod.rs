@@ -32,7 +32,7 @@ use std::sync::atomic::AtomicI64;
 
 pub use content_key::ContentKey;
 pub use leases::{Lease, Leased, Queue, Waiting, Work};
-pub use records::{Backlog, EventRecord, JobFilter, JobRecord, Records};
+pub use records::{Backlog, EventRecord, JobFilter, JobRecord, Records, RoomRecord};
 pub use schema::{SCHEMA, embedded};
 pub use signals::{Nudged, Signals};
 pub use sotto_common::sql::Query;

@@ -1,14 +1,16 @@
 //! Everything that ghosts say, until it is sent.
 
-use sotto_common::sql::{Durability, Sql};
+use sotto_common::sql::{Durability, IntoQuery, Sql};
 
 use super::{ContentKey, Durable, Query, Queue, Transaction, Work, columns::Json, content_key::Column};
 use crate::model::{
     Private, RoomId, Timestamp, UserId,
+    event::Stamp,
     job::Mention,
     outbox::{Delivery, Draft, Outgoing, StoredMessage},
     outgoing::Content,
 };
+use crate::policy::rollback::Claims;
 
 /// The order of the queue. A job's messages go out one after another, but only an extra waits for an extra. A room's
 /// welcome goes before them all, unless it is another ghost's and keeps failing.
@@ -74,6 +76,20 @@ pub(super) fn of_jobs(jobs: &Sql) -> Query<Vec<StoredMessage>> {
     Query::readable(Sql { text: text.into(), parameters: jobs.parameters.clone() })
 }
 
+pub fn claims(stamps: &[&Stamp]) -> Query<Claims> {
+    let claimed = "SELECT marker, first_attempt_at FROM bridge_outbox
+        WHERE marker IN (SELECT value FROM json_each($1)) AND first_attempt_at IS NOT NULL";
+    let markers = Json(Vec::from_iter(stamps.iter().map(|stamp| &stamp.marker)));
+    let claimed = Query::<Vec<(String, Timestamp)>>::all(sql!(claimed, markers));
+    (claimed, Query::one(sql!("SELECT forgotten_at FROM bridge_ledger"))).into_query().map(|(claimed, (forgotten_at,))| {
+        Claims { first_claimed_at: claimed.into_iter().collect(), forgotten_at }
+    })
+}
+
+pub fn has(marker: &str) -> Query<bool> {
+    Query::<Option<(i64,)>>::optional(sql!("SELECT id FROM bridge_outbox WHERE marker = $1", marker)).map(|row| row.is_some())
+}
+
 /// The delayed events that must be kept from firing.
 pub fn armed() -> Query<Vec<String>> {
     Query::all(sql!("SELECT delay_id FROM bridge_outbox WHERE delay_id IS NOT NULL"))
@@ -91,14 +107,14 @@ pub(super) fn insert(transaction: &mut Transaction, draft: Draft, new_job: Optio
     let now = transaction.now;
     let due_at = draft.due_at.unwrap_or(now);
     let job = match new_job {
-        Some(_) => "COALESCE($2, (SELECT id FROM bridge_delegations WHERE matrix_event_id = $12 AND ghost_mxid = $13))",
+        Some(_) => "COALESCE($2, (SELECT id FROM bridge_delegations WHERE matrix_event_id = $13 AND ghost_mxid = $14))",
         None => "$2",
     };
     let mut insert = sql!(
         format!(
             "INSERT INTO bridge_outbox (marker, job_id, turn, room_id, ghost_mxid, kind, content, file_bytes, triggered_at,
-                 created_at, due_at)
-             VALUES ($1, {job}, $3, $4, $5, $6, $7, $8, $9, $10, $11) ON CONFLICT DO NOTHING"
+                 created_at, due_at, event_type)
+             VALUES ($1, {job}, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12) ON CONFLICT DO NOTHING"
         ),
         draft.marker,
         draft.job_id,
@@ -111,6 +127,7 @@ pub(super) fn insert(transaction: &mut Transaction, draft: Draft, new_job: Optio
         draft.triggered_at.unwrap_or(now),
         now,
         due_at,
+        draft.event_type,
     );
     insert.parameters.extend(new_job.into_iter().flat_map(|job| values![job.matrix_event_id, job.ghost_mxid]));
     transaction.write(insert);
@@ -138,10 +155,11 @@ pub(super) fn delete(transaction: &mut Transaction, ids: &[i64]) {
     transaction.write(sql!(delete, Json(ids)));
 }
 
-pub fn delete_unsent_welcome(transaction: &mut Transaction, room: &RoomId, ghost: &UserId) {
-    let delete =
-        "DELETE FROM bridge_outbox WHERE kind = 'welcome' AND due_at IS NOT NULL AND room_id = $1 AND ghost_mxid = $2";
-    transaction.write(sql!(delete, room, ghost));
+/// Its row stays, since it may be on its way, and its stamp must stay known.
+pub fn drop_unsent_welcome(transaction: &mut Transaction, room: &RoomId, ghost: &UserId) {
+    let drop = "UPDATE bridge_outbox SET content = NULL, due_at = NULL, lease_owner = NULL
+        WHERE kind = 'welcome' AND due_at IS NOT NULL AND room_id = $1 AND ghost_mxid = $2";
+    transaction.write(sql!(drop, room, ghost));
     transaction.wakes.queue(Queue::Outbox);
 }
 

@@ -73,6 +73,22 @@ pub struct EventRecord {
     pub ghosts_in_room: i64,
 }
 
+pub struct RoomRecord {
+    pub id: RoomId,
+    pub ghosts: Vec<UserId>,
+    pub is_encrypted: bool,
+    /// No agent works in it, so it is not read.
+    pub is_paused: bool,
+    pub used_at: Option<Timestamp>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct UntrustedSender {
+    pub sender_mxid: UserId,
+    pub mentions: i64,
+    pub last_at: Timestamp,
+}
+
 #[derive(Default)]
 pub struct JobFilter {
     pub state: Option<String>,
@@ -113,6 +129,34 @@ impl Records<'_> {
             FROM bridge_rooms r WHERE EXISTS (SELECT 1 FROM bridge_memberships WHERE room_id = r.room_id AND state = 'joined')"
         );
         Ok(self.0.read(sql!(totals)).await?.pop().unwrap_or_default())
+    }
+
+    /// Those that a ghost has joined.
+    pub async fn rooms(self) -> Result<Vec<RoomRecord>> {
+        type Row = (RoomId, UserId, Option<Timestamp>, Option<Timestamp>, Option<Timestamp>);
+        let memberships = "SELECT room_id, ghost_mxid, encrypted_since, paused_at, COALESCE(latest, used_at)
+            FROM bridge_memberships JOIN bridge_rooms USING (room_id)
+            LEFT JOIN (SELECT room_id, MAX(received_at) AS latest FROM bridge_delegations GROUP BY room_id) AS jobs USING (room_id)
+            WHERE state = 'joined' ORDER BY room_id, ghost_mxid";
+        let memberships: Vec<Row> = self.0.read(sql!(memberships)).await?;
+        let room = |rows: &[Row]| {
+            let (id, _, encrypted_since, paused_at, used_at) = rows[0].clone();
+            let ghosts = rows.iter().map(|(_, ghost, ..)| ghost.clone()).collect();
+            RoomRecord { id, ghosts, is_encrypted: encrypted_since.is_some(), is_paused: paused_at.is_some(), used_at }
+        };
+        Ok(memberships.chunk_by(|one, next| one.0 == next.0).map(room).collect())
+    }
+
+    /// The people whose mentions have been refused for their device since then, the latest first.
+    pub async fn untrusted_senders(self, since: Timestamp) -> Result<Vec<UntrustedSender>> {
+        let senders = "SELECT sender_mxid, COUNT(*) AS mentions, MAX(received_at) AS last_at FROM bridge_encrypted_intake
+            WHERE terminal_reason = $1 AND received_at > $2 GROUP BY sender_mxid ORDER BY 3 DESC";
+        Ok(self.0.read(sql!(senders, EnvelopeEnd::UntrustedDevice, since)).await?)
+    }
+
+    /// When the ledger was last restored or found rolled back.
+    pub async fn restored_at(self) -> Result<Option<Timestamp>> {
+        Ok(self.0.read(sql!("SELECT floor_at FROM bridge_ledger WHERE floor_at > 0")).await?.pop().map(|(at,)| at))
     }
 
     /// The rooms that have lost an envelope since then, the latest first.

@@ -45,7 +45,8 @@ pub(super) async fn unlock(database: &Database, file: &KeyFile) -> Result<Conten
     };
     transaction.run(sql!("UPDATE bridge_ledger SET key_name = $1", key.name)).await?;
     transaction.commit().await?;
-    if stored.is_none() {
+    let has_been_used = !database.read::<(i64,)>(sql!("SELECT 1 FROM bridge_ghosts LIMIT 1")).await?.is_empty();
+    if stored.is_none() && has_been_used {
         database.rewrite(&Column::ALL.map(|column| column.table)).await?;
     }
     Ok(key)

@@ -25,6 +25,19 @@ impl Ledger {
         self.database.is_alone()
     }
 
+    /// Since when this process has had its ledger without a break.
+    pub fn connected_at(&self, now: Timestamp) -> Timestamp {
+        now - self.database.connected_for()
+    }
+
+    /// Resolves the next time that this process loses its ledger.
+    pub async fn disconnection(&self) {
+        match self.database.liveness() {
+            Some(liveness) => liveness.next_absence().await,
+            None => std::future::pending().await,
+        }
+    }
+
     /// Passes on the others' wakes, and takes over from the dead. Never returns.
     pub async fn attend(&self) {
         let Some(liveness) = self.database.liveness() else { return std::future::pending().await };

@@ -14,7 +14,8 @@ use crate::model::{
 /// A room that the ledger has never heard of has facts too.
 pub fn facts_of(rooms: &[&RoomId]) -> Query<HashMap<RoomId, RoomFacts>> {
     let facts = "SELECT value AS id, encrypted_since, COALESCE(settings_version, '') AS settings_version,
-            COALESCE(members_version, '') AS members_version, refused_at, welcomed_at,
+            COALESCE(members_version, '') AS members_version, refused_at, welcomed_at, paused_at,
+            COALESCE(is_for_verification, 0) AS is_for_verification,
             (SELECT floor_at FROM bridge_ledger) AS restored_at,
             (SELECT COUNT(*) FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = value)
             + (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND room_id = value) AS used_slots
@@ -62,8 +63,13 @@ pub fn start_cursor(transaction: &mut Transaction, room: &RoomId, cursor: &str) 
 
 /// After a later join the room is welcomed again, and what was said meanwhile is not caught up on.
 pub fn reset(transaction: &mut Transaction, room: &RoomId) {
-    transaction
-        .write(sql!("UPDATE bridge_rooms SET catch_up_cursor = NULL, welcomed_at = NULL WHERE room_id = $1", room));
+    let reset = "UPDATE bridge_rooms SET catch_up_cursor = NULL, welcomed_at = NULL, paused_at = NULL WHERE room_id = $1";
+    transaction.write(sql!(reset, room));
+}
+
+pub fn set_for_verification(transaction: &mut Transaction, room: &RoomId) {
+    insert(transaction, room);
+    transaction.write(sql!("UPDATE bridge_rooms SET is_for_verification = 1 WHERE room_id = $1", room));
 }
 
 pub fn set_settings_version(transaction: &mut Transaction, room: &RoomId, event: &EventId) {
@@ -83,7 +89,12 @@ pub fn set_encrypted(transaction: &mut Transaction, room: &RoomId) {
 
 pub(super) fn set_welcomed(transaction: &mut Transaction, room: &RoomId, is_welcomed: bool) {
     let welcomed_at = is_welcomed.then_some(transaction.now);
-    transaction.write(sql!("UPDATE bridge_rooms SET welcomed_at = $2 WHERE room_id = $1", room, welcomed_at));
+    transaction.write(sql!("UPDATE bridge_rooms SET welcomed_at = $2, paused_at = CASE WHEN $2 IS NULL THEN paused_at END WHERE room_id = $1", room, welcomed_at));
+}
+
+pub(super) fn set_paused(transaction: &mut Transaction, room: &RoomId) {
+    let pause = "UPDATE bridge_rooms SET paused_at = $2, welcomed_at = NULL WHERE room_id = $1";
+    transaction.write(sql!(pause, room, transaction.now));
 }
 
 pub(super) fn set_refused(transaction: &mut Transaction, room: &RoomId) {

@@ -2,6 +2,7 @@
 
 use super::{
     agent::Agent,
+    budget::Budget,
     envelope::EnvelopeEnd,
     job::{AuditOutcome, JobEnd},
     placeholder::StatusLine,
@@ -9,6 +10,19 @@ use super::{
 
 pub const NO_ENCRYPTION: &str = "This room is encrypted, and this agent is not set up for encrypted rooms, so it \
     cannot read or answer anything here. Ask its operator to turn on Sotto's crypto sidecar.";
+
+pub const NO_LONGER_READ: &str = "No agent works in this room now, so Sotto no longer reads its messages, and \
+    mentions get no answer. It will say so here if that changes. You can remove the agent from the room.";
+/// After a ghost's name, because the member list is all that people who join later can read of it.
+pub const NAME_SUFFIX: &str = " (AI agent, reads this room)";
+pub const JOIN_REASON: &str = "This is an AI agent. Sotto, the service that connects it, reads every message here.";
+/// A reaction is never encrypted, so a device that gets no keys can see it.
+pub const VERIFY_THIS_DEVICE: &str = "🔐 Verify this device";
+pub const KEY_WITHHELD: &str = "Your client says that it will not give this agent the key to that message, so it \
+    went unread. If it was for the agent, and you send only to verified devices, have the agent's operator verify it \
+    with you. Otherwise start a new session (in Element, send /discardsession). Then ask again.";
+pub const VERIFICATION_DECLINED: &str = "An agent cannot compare emoji by itself. Ask its operator to start the \
+    verification, with `sotto-crypto verify`.";
 
 pub const WAITING_FOR_REPLY: &str = "Waiting for your reply to the question below.";
 pub const UNWORDED_QUESTION: &str = "The agent needs more from you, but did not say what. Reply to go on.";
@@ -38,7 +52,7 @@ pub const FORGOTTEN: &str = "Your next message here starts a new conversation wi
 pub const HELP: &str = "Mention an agent to ask it something. Reply to a message or a file to show it that too.
 !agents: the agents in this room
 !ask NAME TEXT: ask without a mention
-!budget: the requests that this room has left today
+!budget: the requests that you and this room have left today
 !cancel: stop your running requests, as ❌ does for one
 !forget NAME: start a new conversation
 !help: this text";
@@ -97,11 +111,12 @@ pub fn agents<'a>(agents: impl Iterator<Item = &'a Agent>) -> String {
         .fold("Agents that you can use here:".into(), |list, agent| format!("{list}\n{}: {}", agent.name, agent.ghost))
 }
 
-/// For each agent: its name, what the room has used today, and its budget.
-pub fn budgets<'a>(budgets: impl Iterator<Item = (&'a str, i64, Option<u32>)>) -> String {
-    budgets.fold("Requests from this room today, by UTC:".into(), |list, (name, used, budget)| match budget {
-        Some(budget) => format!("{list}\n{name}: {used} of {budget} used"),
-        None => format!("{list}\n{name}: no limit"),
+/// For each agent: its name, the room's budget and the asker's.
+pub fn budgets<'a>(budgets: impl Iterator<Item = (&'a str, [Budget; 2])>) -> String {
+    let used = |budget: &Budget| budget.limit.map(|limit| format!("{} of {limit} used", budget.used));
+    budgets.fold("Requests from this room today, by UTC:".into(), |list, (name, [of_room, of_asker])| {
+        let own = used(&of_asker).map(|used| format!("; yours, in all rooms: {used}"));
+        format!("{list}\n{name}: {}{}", used(&of_room).unwrap_or("no limit".into()), own.unwrap_or_default())
     })
 }
 
@@ -130,6 +145,7 @@ pub fn job_ended(end: JobEnd) -> &'static str {
         EncryptionRequired => "This agent takes requests only in encrypted rooms, so nothing was run.",
         EncryptionRefused => "This agent takes no requests from this encrypted room, so nothing was run.",
         BudgetSpent => "This room has used today's requests for this agent; they start again at midnight UTC.",
+        SenderBudgetSpent => "You have used today's requests for this agent; they start again at midnight UTC.",
         Quarantined => {
             "This agent cannot prove who it is, so this request goes no further. Its operator's log says why."
         }
@@ -238,7 +254,7 @@ pub fn envelopes_lost(end: EnvelopeEnd) -> String {
         RestoredKey => ("their keys were lost and came back from a backup", NEW_SESSION),
         Replay => ("they were copies of earlier messages", "please ask again in a new message"),
         TooOld | EventGone => ("they were too old or no longer available", "please ask again"),
-        UnsupportedEncryption | Undecryptable | NoSidecar | Opened | Cancelled | NoGhostInRoom => {
+        UnsupportedEncryption | Undecryptable | NoSidecar | Opened | Cancelled | NoGhostInRoom | NoAgentInRoom => {
             ("they could not be decrypted", "please ask again, from another client if this goes on")
         }
     };

@@ -1,6 +1,6 @@
 //! The commands that people type in a room.
 
-use super::{Private, message::Message};
+use super::{Private, UserId, message::Message};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Command {
@@ -10,11 +10,16 @@ pub enum Command {
     Cancel,
     Ask { name: Private<String>, text: Private<String> },
     Forget { name: Private<String> },
+    /// Not typed: a client asks to compare emoji with this user.
+    Verify { ghost: UserId },
 }
 
 impl Command {
     /// Any other word that starts with `!` may be another bot's, and is left alone.
     pub fn of(message: &Message) -> Option<Self> {
+        if let Some(user) = &message.verifies {
+            return Some(Self::Verify { ghost: user.clone() });
+        }
         let text = &message.said.text.0;
         // Clients put a mention first: a pill's name and a colon, or the user ID.
         let after_pill =

@@ -79,7 +79,7 @@ pub enum Effect {
     },
     ForgetContext(Mention),
     SpendBudget {
-        room: RoomId,
+        holder: String,
         ghost: UserId,
     },
 
@@ -87,6 +87,8 @@ pub enum Effect {
     EndEnvelopes(Vec<EventId>, EnvelopeEnd),
     SaveEpisode(RoomId, Episode),
     SetWelcomed(RoomId, bool),
+    /// The room has been told that no agent works in it.
+    SetPaused(RoomId),
     SetRefused(RoomId),
     Audit(Record),
 }

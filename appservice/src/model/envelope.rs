@@ -52,6 +52,7 @@ pub enum EnvelopeEnd {
     Opened,
     Cancelled,
     NoGhostInRoom,
+    NoAgentInRoom,
     KeyNeverArrived,
     RoomCapacity,
     GlobalCapacity,
@@ -71,7 +72,7 @@ pub enum EnvelopeEnd {
 impl EnvelopeEnd {
     pub fn state(self) -> &'static str {
         match self {
-            Self::Opened | Self::Cancelled | Self::NoGhostInRoom => "derived",
+            Self::Opened | Self::Cancelled | Self::NoGhostInRoom | Self::NoAgentInRoom => "derived",
             Self::KeyNeverArrived => "expired",
             _ => "denied",
         }

@@ -4,11 +4,13 @@ use std::panic::catch_unwind;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
+use sotto_common::namespace::VERIFICATION_ROOM_KEY;
 
 use super::{
     EventId, Private, RoomId, Timestamp, UserId, digest,
     job::{Arrival, Mention},
     message::{Message, Relation},
+    outgoing::{CLAIMED_AT_KEY, MARKER_KEY},
 };
 
 const MEGOLM: &str = "m.megolm.v1.aes-sha2";
@@ -25,6 +27,22 @@ pub struct Event {
     pub fingerprint: String,
     pub relation: Relation,
     pub body: Body,
+    pub stamp: Option<Stamp>,
+}
+
+/// What a ghost's event says of the commit that let it be sent.
+#[derive(Debug)]
+pub struct Stamp {
+    pub marker: String,
+    pub claimed_at: Timestamp,
+    pub sent_at: Timestamp,
+}
+
+impl Stamp {
+    fn read(content: &Value, sent_at: Timestamp) -> Option<Self> {
+        let marker = content[MARKER_KEY].as_str().filter(|marker| marker.bytes().all(|byte| byte.is_ascii_graphic()))?;
+        Some(Self { marker: marker.into(), claimed_at: Timestamp(content[CLAIMED_AT_KEY].as_i64()?), sent_at })
+    }
 }
 
 #[derive(Debug)]
@@ -43,6 +61,8 @@ pub enum Body {
     EncryptionSettings,
     HistorySettings,
     PowerLevels,
+    /// The creation of a room that says that it is for comparing emoji.
+    VerificationRoom,
     /// A message or a reaction that can invoke nothing: a notice, say, or one that was redacted.
     Inert,
     /// Of no interest, and not recorded.
@@ -187,11 +207,12 @@ impl Event {
             ("m.room.encryption", Some("")) => Body::EncryptionSettings,
             ("m.room.history_visibility", Some("")) => Body::HistorySettings,
             ("m.room.power_levels", Some("")) => Body::PowerLevels,
+            ("m.room.create", Some("")) if content[VERIFICATION_ROOM_KEY] == true => Body::VerificationRoom,
             _ => Body::Other,
         };
         let Wire { event_id: id, room_id: room, sender, origin_server_ts: sent_at, .. } = wire;
         let fingerprint = digest(&[&id, &room, &sender, &wire.r#type, &sent_at.0.to_string()]);
-        Some(Self { id, room, sender, sent_at, fingerprint, relation, body })
+        Some(Self { id, room, sender, sent_at, fingerprint, relation, body, stamp: Stamp::read(&content, sent_at) })
     }
 }
 

@@ -18,7 +18,7 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
-            key_wait: Duration::from_mins(10),
+            key_wait: Duration::from_mins(30),
             max_prompt_age: Duration::from_hours(1),
             retention: Duration::from_hours(48),
             room_capacity: 1_024,

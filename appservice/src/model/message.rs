@@ -16,6 +16,8 @@ pub struct Message {
     pub said: Said,
     pub addressed: BTreeSet<UserId>,
     pub relation: Relation,
+    /// Whom it asks to compare emoji, if it is a verification request.
+    pub verifies: Option<UserId>,
 }
 
 /// The words and the file of any message.
@@ -84,7 +86,11 @@ impl Message {
         let mut addressed = html.map_or_else(|| addressing::in_plain_text(&said.text.0), addressing::in_html);
         let listed = content["m.mentions"]["user_ids"].as_array().into_iter().flatten();
         addressed.extend(listed.filter_map(|user| user.as_str()?.parse().ok()));
-        Some(Self { said, addressed, relation })
+        let verifies = match content["msgtype"] == "m.key.verification.request" {
+            true => Some(content["to"].as_str()?.parse().ok()?),
+            false => None,
+        };
+        Some(Self { said, addressed, relation, verifies })
     }
 }
 

@@ -3,6 +3,7 @@
 pub mod addressing;
 pub mod agent;
 pub mod audit;
+pub mod budget;
 pub mod catalogue;
 pub mod command;
 pub mod credentials;

@@ -5,7 +5,7 @@ use serde::Deserialize;
 use super::{
     EventId, RoomId, Timestamp, UserId, digest,
     job::{Arrival, Job},
-    outgoing::{Content, Kind},
+    outgoing::{Content, EventType, Kind},
     room::MembershipState,
 };
 
@@ -19,6 +19,7 @@ pub struct Draft {
     pub room: RoomId,
     pub ghost: UserId,
     pub kind: Kind,
+    pub event_type: EventType,
     pub content: Content,
     /// Of the file that has been stored under its marker.
     pub file_bytes: Option<usize>,
@@ -52,6 +53,7 @@ impl Draft {
             room: room.clone(),
             ghost: ghost.clone(),
             kind,
+            event_type: EventType::Message,
             content,
             file_bytes: None,
             triggered_at: None,
@@ -101,6 +103,7 @@ pub struct Outgoing {
     pub room_id: RoomId,
     pub ghost_mxid: UserId,
     pub kind: Kind,
+    pub event_type: EventType,
     pub turn: i64,
     #[serde(rename = "content")]
     pub encrypted_content: String,
@@ -108,7 +111,7 @@ pub struct Outgoing {
     pub triggered_at: Timestamp,
     pub created_at: Timestamp,
     claims: i64,
-    first_attempt_at: Timestamp,
+    pub first_attempt_at: Timestamp,
     pinned_device_id: Option<String>,
     restored_at: Timestamp,
 
@@ -133,9 +136,9 @@ pub struct Outgoing {
 
 impl Outgoing {
     /// When it may first have been sent, and under which device if that is known.
-    pub fn earlier_attempt(&self) -> Option<(Timestamp, Option<&str>)> {
-        if self.triggered_at < self.restored_at {
-            // The attempts since the backup are forgotten.
+    pub fn earlier_attempt(&self, connected_at: Timestamp) -> Option<(Timestamp, Option<&str>)> {
+        if self.triggered_at < self.restored_at.max(connected_at) {
+            // The ledger may have forgotten attempts, in a rollback that has not even been noticed yet.
             return Some((self.triggered_at, None));
         }
         (self.claims > 1).then_some((self.first_attempt_at, self.pinned_device_id.as_deref()))

@@ -8,6 +8,8 @@ use super::{EventId, Private, UserId, file::File, message::AUTOMATED_FLAGS};
 
 /// The key, beside the content and outside its encryption, by which a sent event can be found again.
 pub const MARKER_KEY: &str = "sotto.marker";
+/// Beside the marker: when the message was first claimed. The two together are the event's stamp.
+pub const CLAIMED_AT_KEY: &str = "sotto.claimed_at";
 /// An edit repeats this much of its text for clients that do not apply edits.
 const EDIT_FALLBACK_CHARS: usize = 200;
 
@@ -45,6 +47,20 @@ impl Kind {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Deserialize)]
+pub enum EventType {
+    #[serde(rename = "m.room.message")]
+    #[strum(serialize = "m.room.message")]
+    Message,
+    /// Always sent in the clear, and only with fixed words.
+    #[serde(rename = "m.reaction")]
+    #[strum(serialize = "m.reaction")]
+    Reaction,
+    #[serde(rename = "m.key.verification.cancel")]
+    #[strum(serialize = "m.key.verification.cancel")]
+    VerificationCancel,
+}
+
 /// The text of one event.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Body {
@@ -58,7 +74,7 @@ impl Body {
     }
 }
 
-/// The content of an `m.room.message`. It is always marked automated, and says whom it mentions.
+/// The content of an event. A message is always marked automated, and says whom it mentions.
 #[derive(Clone, Debug)]
 pub struct Content(pub Private<Value>);
 
@@ -78,6 +94,15 @@ impl Content {
 
     pub fn words(text: &str) -> Self {
         Self::notice(&Body::plain(text))
+    }
+
+    pub fn reaction(to: &EventId, key: &'static str) -> Self {
+        Self(Private(json!({ "m.relates_to": { "rel_type": "m.annotation", "event_id": to, "key": key } })))
+    }
+
+    pub fn verification_cancel(request: &EventId, reason: &str) -> Self {
+        let relation = json!({ "rel_type": "m.reference", "event_id": request });
+        Self(Private(json!({ "code": "m.user", "reason": reason, "m.relates_to": relation })))
     }
 
     /// Without its address, which the upload gives it.

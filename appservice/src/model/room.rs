@@ -19,6 +19,10 @@ pub struct RoomFacts {
     /// When it was told that there is no sidecar.
     pub refused_at: Option<Timestamp>,
     pub welcomed_at: Option<Timestamp>,
+    /// When it was told that no agent works in it.
+    pub paused_at: Option<Timestamp>,
+    /// A ghost made it to compare emoji in, so it takes no prompts.
+    pub is_for_verification: bool,
     /// When the ledger was last restored from a backup.
     pub restored_at: Timestamp,
     /// Its live envelopes and jobs.

@@ -13,6 +13,7 @@ use super::{
 use crate::model::{
     EventId, Timestamp, UserId,
     agent::Agent,
+    budget::{Budget, Spent},
     catalogue,
     effect::Effect,
     event::{Origin, Tombstone},
@@ -106,8 +107,7 @@ pub struct PromptFacts {
     /// The jobs in the room that wait for the sender's answer.
     pub questions: Vec<JobSnapshot>,
     pub conversations: Vec<ConversationFacts>,
-    /// What the room has used today of each ghost's budget.
-    pub budgets: Vec<(UserId, i64)>,
+    pub budgets: Vec<Spent>,
 }
 
 pub struct Admission<'a> {
@@ -245,10 +245,10 @@ impl Admission<'_> {
         effects: &mut Vec<Effect>,
     ) -> Result<(), JobEnd> {
         let Mention { room_id: room, ghost_mxid: ghost, .. } = mention;
-        let budget = vet(mention, agent, &self.rules.limits, self.now)?.policy.in_room(room).daily_budget;
-        let used = self.facts.budgets.iter().find(|(of, _)| of == ghost).map_or(0, |(_, used)| *used);
-        if budget.is_some_and(|budget| used >= budget.into()) {
-            return Err(JobEnd::BudgetSpent);
+        let agent = vet(mention, agent, &self.rules.limits, self.now)?;
+        let budgets = Budget::both(agent, room, &mention.sender_mxid, &self.facts.budgets);
+        if let Some(spent) = budgets.iter().find(|budget| budget.is_spent()) {
+            return Err(spent.refusal);
         }
         match self.free.full() {
             Some(Full::Room) => return Err(JobEnd::RoomCapacity),
@@ -264,7 +264,8 @@ impl Admission<'_> {
             .map_err(|empty| [JobEnd::SenderRate, JobEnd::RoomRate][empty])?;
         self.free.in_room -= 1;
         self.free.in_all -= 1;
-        effects.extend(budget.map(|_| Effect::SpendBudget { room: room.clone(), ghost: ghost.clone() }));
+        let counted = budgets.into_iter().filter(|budget| budget.limit.is_some());
+        effects.extend(counted.map(|budget| Effect::SpendBudget { holder: budget.holder, ghost: ghost.clone() }));
         Ok(())
     }
 

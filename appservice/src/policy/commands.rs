@@ -8,7 +8,7 @@ use super::{
     routing::{Routed, ghost_named},
 };
 use crate::model::{
-    Timestamp, UserId, agent::Agent, catalogue, command::Command, effect::Effect, event::Origin, limits::Buckets,
+    Timestamp, UserId, budget::{Budget, Spent}, catalogue, command::Command, effect::Effect, event::Origin, limits::Buckets,
     room::RoomFacts,
 };
 
@@ -23,8 +23,7 @@ pub struct Invocation<'a> {
     /// The one ghost that responds.
     pub speaker: &'a UserId,
     pub room: &'a RoomFacts,
-    /// What the room has used today of each ghost's budget.
-    pub budgets: &'a [(UserId, i64)],
+    pub budgets: &'a [Spent],
     pub rules: &'a Rules,
     pub now: Timestamp,
 }
@@ -40,7 +39,11 @@ impl Invocation<'_> {
             Command::Cancel => catalogue::NOTHING_TO_CANCEL.into(),
             Command::Help => catalogue::HELP.into(),
             Command::Agents => catalogue::agents(usable.iter().map(Arc::as_ref)),
-            Command::Budget => catalogue::budgets(usable.iter().map(|agent| self.budget_of(agent))),
+            Command::Budget => catalogue::budgets(usable.iter().map(|agent| (&*agent.name, Budget::both(agent, &origin.room, &origin.sender, self.budgets)))),
+            Command::Verify { ghost } => {
+                effects.push(notices::decline_verification(origin, ghost).into());
+                catalogue::VERIFICATION_DECLINED.into()
+            }
             Command::Ask { .. } => catalogue::NO_SUCH_AGENT.into(),
             Command::Forget { name } => {
                 let only = usable.first().filter(|_| usable.len() == 1 && name.0.is_empty()).map(|agent| &agent.ghost);
@@ -55,13 +58,10 @@ impl Invocation<'_> {
         if !usable.is_empty() && notices::may_tell(origin, Purpose::Response, self.room, buckets, self.rules, self.now)
         {
             effects.push(notices::reply(&origin.mention(self.speaker, relation.thread.as_ref()), &response).into());
+        } else {
+            effects.retain(|effect| !matches!(effect, Effect::Enqueue(_)));
         }
         effects
-    }
-
-    fn budget_of<'a>(&self, agent: &'a Agent) -> (&'a str, i64, Option<u32>) {
-        let used = self.budgets.iter().find(|(ghost, _)| *ghost == agent.ghost).map_or(0, |(_, used)| *used);
-        (&agent.name, used, agent.policy.in_room(&self.room.id).daily_budget)
     }
 }
 

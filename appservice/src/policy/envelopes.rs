@@ -96,6 +96,8 @@ pub struct Loss {
     pub end: EnvelopeEnd,
     /// Set if it was decrypted, and found to address an agent.
     pub mention: Option<ReadMention>,
+    /// Its sender has been told that their client withholds the key, so the room needs no notice.
+    pub is_withheld: bool,
 }
 
 #[derive(Clone)]
@@ -126,7 +128,7 @@ pub fn report(
         return effects;
     }
     episodes.retain(|episode| episode.is_open(now));
-    for Loss { origin, end, mention } in losses {
+    for Loss { origin, end, mention, is_withheld } in losses {
         let is_refused_sender = matches!(
             end.cause(),
             EnvelopeEnd::UnknownDevice | EnvelopeEnd::UntrustedDevice | EnvelopeEnd::RestoredKey | EnvelopeEnd::Replay
@@ -138,8 +140,11 @@ pub fn report(
         let mut may_tell = |purpose| notices::may_tell(origin, purpose, room, buckets, rules, now);
         if let Some(ReadMention { thread }) = mention.as_ref().filter(|_| is_refused_sender) {
             let reply = notices::reply(&origin.mention(ghost, thread.as_ref()), catalogue::mention_refused(*end));
-            effects.extend(may_tell(Purpose::Refusal).then(|| reply.into()));
-        } else if is_new && may_tell(Purpose::Episode) {
+            let sign = (*end == EnvelopeEnd::UntrustedDevice).then(|| notices::ask_to_verify(origin, ghost));
+            if may_tell(Purpose::Refusal) {
+                effects.extend([reply].into_iter().chain(sign).map(Effect::from));
+            }
+        } else if is_new && !is_withheld && may_tell(Purpose::Episode) {
             let text = catalogue::envelopes_lost(*end);
             effects.push(notices::announce(&room.id, ghost, Kind::Notice, &origin.event, &text));
         }
@@ -164,7 +169,7 @@ mod tests {
         ] {
             let mention = || is_read.then_some(ReadMention { thread: None });
             let losses =
-                Vec::from_iter(ends.iter().map(|end| Loss { origin: origin(ASKER), end: *end, mention: mention() }));
+                Vec::from_iter(ends.iter().map(|end| Loss { origin: origin(ASKER), is_withheld: false, end: *end, mention: mention() }));
             let said = said(&report(&losses, &room(&[A]), vec![keyless], &mut Buckets::default(), &rules(), NOW));
             assert_eq!(said.len(), expected.len(), "{ends:?}");
             assert!(said.iter().zip(expected).all(|(said, expected)| said.contains(expected)), "{said:?}");

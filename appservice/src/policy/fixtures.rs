@@ -70,6 +70,8 @@ pub fn room(ghosts: &[&str]) -> RoomFacts {
         members_version: String::new(),
         refused_at: None,
         welcomed_at: Some(NOW),
+        paused_at: None,
+        is_for_verification: false,
         restored_at: Timestamp(0),
         used_slots: 0,
         ghosts: ghosts.iter().map(joined).collect(),

@@ -13,6 +13,8 @@ pub mod memberships;
 pub mod next_step;
 pub mod notices;
 pub mod presentation;
+pub mod reading;
+pub mod rollback;
 pub mod routing;
 
 use std::sync::Arc;

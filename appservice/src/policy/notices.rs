@@ -8,7 +8,7 @@ use crate::model::{
     job::Mention,
     limits::{Bucket, Buckets, Rate},
     outbox::Draft,
-    outgoing::{Content, Kind},
+    outgoing::{Content, EventType, Kind},
     room::RoomFacts,
 };
 
@@ -69,17 +69,23 @@ pub fn reply(to: &Mention, text: &str) -> Draft {
     Draft::announcement(&to.room_id, &to.ghost_mxid, Kind::Notice, &to.matrix_event_id, content)
 }
 
-/// Once for as long as any ghost is in the room. People must learn who reads them, so no rate applies.
-pub fn welcome(room: &RoomFacts, ghost: &UserId, rules: &Rules, now: Timestamp) -> Vec<Effect> {
-    let Some(agent) = rules.agent(ghost).filter(|_| room.welcomed_at.is_none()) else { return Vec::new() };
-    let about = format!("{} {}", room.id, now.0);
-    let welcome = announce(&room.id, ghost, Kind::Welcome, &about, &catalogue::welcome(&agent));
-    vec![Effect::SetWelcomed(room.id.clone(), true), welcome]
+/// A sign on the message, for a device that can decrypt nothing that the ghost says.
+pub fn ask_to_verify(Origin { event, room, .. }: &Origin, ghost: &UserId) -> Draft {
+    let content = Content::reaction(event, catalogue::VERIFY_THIS_DEVICE);
+    let draft = Draft::announcement(room, ghost, Kind::Notice, &format!("reaction {event}"), content);
+    Draft { event_type: EventType::Reaction, ..draft }
 }
 
-/// A welcome that the room refused is owed until a ghost may speak there.
-pub fn owed_welcome(room: &RoomFacts, rules: &Rules, now: Timestamp) -> Vec<Effect> {
-    room.reader().map(|ghost| welcome(room, ghost, rules, now)).unwrap_or_default()
+pub fn decline_verification(Origin { event, room, .. }: &Origin, ghost: &UserId) -> Draft {
+    let content = Content::verification_cancel(event, catalogue::VERIFICATION_DECLINED);
+    let draft = Draft::announcement(room, ghost, Kind::Notice, &format!("cancel {event}"), content);
+    Draft { event_type: EventType::VerificationCancel, ..draft }
+}
+
+/// Its marker is the same for a whole day, so a person is told once.
+pub fn key_withheld(Origin { event, room, sender, received_at, .. }: &Origin, ghost: &UserId) -> Draft {
+    let content = Content::words(catalogue::KEY_WITHHELD).replying(event, None).notifying(sender);
+    Draft::announcement(room, ghost, Kind::Notice, &format!("withheld {room} {sender} {}", received_at.day()), content)
 }
 
 /// Tells an encrypted room, once and for all, that there is no sidecar.

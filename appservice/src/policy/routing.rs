@@ -93,6 +93,7 @@ fn by_command(command: Command, message: &Message, room: &RoomFacts, rules: &Rul
                 None => Command::Ask { name, text: Private::default() },
             }
         }
+        Command::Verify { ghost } if room.ghost(&ghost).is_none() => return None,
         command => command,
     };
     message.relation.replaces.is_none().then_some(Route::Command(command))

@@ -10,10 +10,10 @@ use crate::{
     intake::rooms::note_encrypted,
     ledger::{files, ghosts, outbox::ClaimedMessage},
     model::{
-        EventId, Private, Timestamp,
+        EventId, Private, Timestamp, UserId,
         job::Arrival,
         outbox::{Delivery, Outgoing},
-        outgoing::{Content, Kind, MARKER_KEY},
+        outgoing::{CLAIMED_AT_KEY, Content, EventType, Kind, MARKER_KEY},
         retries::Cause,
     },
     retry::RetryReason,
@@ -34,13 +34,17 @@ impl Replies {
     ) -> Result<Delivery, RetryReason> {
         let Outgoing { room_id, ghost_mxid: ghost, marker, device_id, .. } = message;
         let room = self.homeserver.room(room_id, ghost);
-        if let Some((first_attempt_at, pinned_device)) = message.earlier_attempt() {
+        if let Some((first_attempt_at, pinned_device)) = message.earlier_attempt(self.ledger.connected_at(clock::now())) {
             let is_same_device = device_id.is_some() && device_id.as_deref() == pinned_device;
             let is_deduplicated =
                 is_same_device && (first_attempt_at..first_attempt_at + DEDUPLICATION_LASTS).contains(&clock::now());
             if !is_deduplicated && let Some(event) = search(room, marker, first_attempt_at).await? {
                 return Ok(Delivery::Sent(event));
             }
+        }
+        let delay = self.rules.conduct.outage_notice_after.filter(|_| message.kind == Kind::Arm);
+        if message.kind == Kind::Arm && (delay.is_none() || !self.homeserver.has_delayed_events().await?) {
+            return Ok(Delivery::Done);
         }
         let notifies = self.rules.agent(ghost).is_some_and(|agent| agent.notifies);
         let Some(content) = content.clone() else { return Ok(Delivery::Unreadable) };
@@ -49,26 +53,47 @@ impl Replies {
             content = self.with_file(message, content, bytes).await?;
         }
         let (event_type, mut content) = match self.sealer(message).await? {
-            None => ("m.room.message", content.0.0),
+            None => (message.event_type.to_string(), content.0.0),
             Some(sidecar) => {
                 let settings_version = message.settings_version.as_deref().unwrap_or_default();
                 let (triggered_at, trigger) = (message.triggered_at, message.prompt_id.as_ref());
                 let audience = Audience { ghost, room: room_id, triggered_at, trigger, settings_version };
-                let (sealed, device) = sidecar.seal(audience, &content.0).await?;
+                let (sealed, device) = sidecar.seal(audience, message.event_type, &content.0).await?;
                 if Some(&device) != device_id.as_ref() {
                     ghosts::save_device(&self.ledger, ghost, Some(&device)).await?;
                     return Err(RetryReason::waiting_for("a new attempt under the ghost's new device"));
                 }
-                ("m.room.encrypted", sealed)
+                ("m.room.encrypted".into(), sealed)
             }
         };
         content[MARKER_KEY] = marker.as_str().into();
-        let event = Event { event_type, content, transaction: marker, device: device_id.as_deref() };
-        Ok(match (message.kind, self.rules.conduct.outage_notice_after) {
-            (Kind::Arm, Some(delay)) => Delivery::Armed(room.send_later(&event, delay, *claim).await?),
-            (Kind::Arm, None) => Delivery::Done,
-            _ => Delivery::Sent(room.send(&event, *claim).await?),
-        })
+        content[CLAIMED_AT_KEY] = message.first_attempt_at.0.into();
+        let event = Event { event_type: &event_type, content, transaction: marker, device: device_id.as_deref() };
+        let sent = match delay {
+            Some(delay) => room.send_later(&event, delay, *claim).await.map(Delivery::Armed),
+            None => room.send(&event, *claim).await.map(Delivery::Sent),
+        };
+        match (sent, event.device) {
+            (Err(error), Some(device)) if error.is_final() || error.is("M_UNKNOWN_DEVICE") => {
+                self.follow_device(ghost, device).await?;
+                Err(error.into())
+            }
+            (sent, _) => Ok(sent?),
+        }
+    }
+
+    /// Fails if a send was refused for its device, so that the message is tried again under the ghost's present one.
+    async fn follow_device(&self, ghost: &UserId, device: &str) -> Result<(), RetryReason> {
+        if self.homeserver.knows_device(ghost, device).await? {
+            return Ok(());
+        }
+        // Provisioning would bring a retired ghost back.
+        let present = match self.sidecar.as_ref().filter(|_| self.rules.agent(ghost).is_some()) {
+            Some(sidecar) => Some(sidecar.provision(ghost).await?),
+            None => None,
+        };
+        ghosts::save_device(&self.ledger, ghost, present.as_deref()).await?;
+        Err(RetryReason::waiting_for("a device that the homeserver knows"))
     }
 
     /// A repeat uploads the file again, but the event that points to it is still sent once.
@@ -101,7 +126,7 @@ impl Replies {
 
     /// `None` is the only licence to send or upload in the clear, and it is good for one request.
     async fn sealer(&self, message: &Outgoing) -> Result<Option<&Sidecar>, RetryReason> {
-        if message.kind == Kind::Refusal && self.sidecar.is_none() {
+        if message.event_type == EventType::Reaction || message.kind == Kind::Refusal && self.sidecar.is_none() {
             return Ok(None);
         }
         let came_sealed = message.arrived_as == Some(Arrival::Encrypted);

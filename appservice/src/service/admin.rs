@@ -11,6 +11,7 @@ use sotto_common::layout::Layout;
 use super::{Service, health, reload::reload};
 use crate::{
     clock,
+    config::Config,
     model::UserId,
     operator::{self, Intervention},
 };
@@ -21,12 +22,14 @@ pub fn router(service: Arc<Service>, layout: Layout) -> Router {
     let health = health::router(service.clone());
     let (reloaded, watched) = (service.clone(), service.clone());
     let agents_down = async move || Json(watched.agents_down());
+    let (compared, saved) = (service.clone(), layout.clone());
+    let needing_restart = async move || respond(Config::load(&saved).map(|saved| compared.config.needing_restart(&saved)));
     let reload = async move || respond(reload(&reloaded, &layout));
     let intervene = async move |Json(intervention)| {
         let applied = operator::intervene(&service.ledger, &service.rules.conduct, intervention, clock::now()).await;
         respond(applied.map_err(Into::into))
     };
-    health.route("/reload", post(reload)).route("/intervene", post(intervene)).route("/agents-down", post(agents_down))
+    health.route("/reload", post(reload)).route("/intervene", post(intervene)).route("/agents-down", post(agents_down)).route("/needing-restart", post(needing_restart))
 }
 
 fn respond<T>(result: Result<T>) -> Result<Json<T>, (StatusCode, String)> {
@@ -37,9 +40,14 @@ fn respond<T>(result: Result<T>) -> Result<Json<T>, (StatusCode, String)> {
 pub struct Running<'a>(pub &'a Layout);
 
 impl Running<'_> {
-    /// Has it read its agents again.
-    pub async fn reload(&self) -> Result<Option<()>> {
+    /// Has it read its agents again. Returns the changed settings that need a restart.
+    pub async fn reload(&self) -> Result<Option<Vec<String>>> {
         self.post("reload", ()).await
+    }
+
+    /// The same, with nothing changed.
+    pub async fn needing_restart(&self) -> Result<Option<Vec<String>>> {
+        self.post("needing-restart", ()).await
     }
 
     pub async fn intervene(&self, intervention: Intervention) -> Result<Option<Option<bool>>> {

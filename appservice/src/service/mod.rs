@@ -37,6 +37,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     let (settings_text, config) = (std::fs::read(layout.app_settings()).ok(), Config::load(&layout)?);
     process::start_logging(config.shared.log_level);
+    config.doubts().iter().for_each(|doubt| tracing::warn!("{doubt}"));
     Sandbox { readable: &["/".into()], hidden: &layout.crypto(), writable: &[&layout.app()] }.enter();
     let stop = process::stop_requested(supervised)?;
     let _traces = trace::start("sotto", config.shared.otlp_endpoint.as_ref())?;
@@ -65,6 +66,7 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     background.spawn(reply::outage_notices::keep_back(ledger.clone(), service.homeserver.clone(), outage_notice_after));
     background.spawn(profiles::keep_current(service.clone()));
     background.spawn(reload::follow_the_file(service.clone(), layout.clone()));
+    background.spawn(reload::keep_rooms_told(service.clone()));
     background.spawn(dependencies::watch_homeserver(service.clone()));
     background.spawn(dependencies::keep_ghosts_ready(service.clone()));
     background.spawn(dependencies::watch_agents_that_are_down(service.clone()));

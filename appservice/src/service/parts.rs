@@ -7,17 +7,19 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     backend::Backends,
+    clock,
     config::Config,
     delegate::Delegation,
     derive::Derivation,
     homeserver::Homeserver,
     intake::{Ciphertexts, Recorder, api::Api, catch_up::CatchUp, memberships::Reviews, moderators::Moderators},
-    ledger::Ledger,
+    ledger::{Ledger, upkeep},
     memory::Budget,
     model::{UserId, agent::Agents},
     policy::Rules,
     readiness::Readiness,
     reply::Replies,
+    rollback::RollbackGuard,
     sidecar::Sidecar,
     telemetry::Metrics,
 };
@@ -35,6 +37,7 @@ pub struct Service {
     /// No new work starts once this is cancelled.
     pub draining: CancellationToken,
     budget: Arc<Budget>,
+    rollbacks: Arc<RollbackGuard>,
     ciphertexts: Arc<Ciphertexts>,
     /// The settings file as it was last read.
     settings_text: Mutex<Option<Vec<u8>>>,
@@ -43,10 +46,14 @@ pub struct Service {
 impl Service {
     pub async fn new(config: Config, settings_text: Option<Vec<u8>>) -> anyhow::Result<Self> {
         let (agents, rules) = config.rules();
+        let (rules, homeserver) = (Arc::new(rules), config.homeserver()?);
+        let ledger = Arc::new(Ledger::open(&config.ledger, &config.ledger_key).await?);
+        upkeep::disown_earlier_stamps(&ledger, clock::now()).await?;
         Ok(Self {
-            ledger: Arc::new(Ledger::open(&config.ledger, &config.ledger_key).await?),
-            rules: Arc::new(rules),
-            homeserver: Homeserver::new(config.shared.transport()?, config.appservice_id.clone()),
+            rollbacks: Arc::new(RollbackGuard::new(ledger.clone(), rules.clone(), homeserver.clone())),
+            ledger,
+            rules,
+            homeserver,
             sidecar: Sidecar::new(&config.sidecars, &config.folder)?,
             backends: Arc::new(Backends::new(config.concurrency / 2, None)?),
             metrics: Arc::new(Metrics::new()),
@@ -84,6 +91,7 @@ impl Service {
             recorder: self.recorder(),
             homeserver: self.homeserver.clone(),
             readiness: self.readiness.clone(),
+            rollbacks: self.rollbacks.clone(),
             interval: self.config.catch_up_interval,
         }
     }
@@ -119,6 +127,7 @@ impl Service {
             homeserver: self.homeserver.clone(),
             sidecar: self.sidecar.clone(),
             backends: self.backends.clone(),
+            rollbacks: self.rollbacks.clone(),
             access: Default::default(),
             budget: self.budget.clone(),
             files: self.config.files.clone(),

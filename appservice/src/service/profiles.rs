@@ -11,11 +11,13 @@ use tokio::time::{Instant, sleep_until};
 use super::Service;
 use crate::{
     ledger::ghosts,
-    model::{UserId, agent::Agent, digest},
+    model::{UserId, agent::Agent, catalogue::NAME_SUFFIX, digest},
 };
 
 /// An agent that is down has no card to read. Nothing waits for it.
 const RETRY: Backoff = Backoff::millis(2_000, 60_000);
+/// With its suffix, it stays under the 256 that Synapse allows.
+const MAX_NAME_CHARS: usize = 200;
 const CONCURRENT_PROFILES: usize = 4;
 
 /// Sets each once per start or reload.
@@ -47,17 +49,34 @@ async fn attempt(service: &Service, agent: Arc<Agent>) -> (UserId, bool) {
 }
 
 async fn set(service: &Service, agent: &Arc<Agent>) -> Result<()> {
-    let (Service { homeserver, ledger, backends, .. }, ghost) = (service, &agent.ghost);
-    let name = match &agent.display_name {
-        Some(name) => name,
-        None => &Some(backends.of(agent).await?.profile().name.clone())
-            .filter(|name| !name.is_empty())
-            .unwrap_or(agent.name.clone()),
+    let Service { ledger, backends, .. } = service;
+    let own_name = agent.display_name.as_ref().unwrap_or(&agent.name);
+    let read = async {
+        let name = match &agent.display_name {
+            Some(name) => name.clone(),
+            None => backends.of(agent).await?.profile().name.clone(),
+        };
+        let avatar = match &agent.avatar {
+            Some(path) => Some(tokio::fs::read(path).await.with_context(|| format!("cannot read {}", path.display()))?),
+            None => backends.of(agent).await?.icon().await,
+        };
+        anyhow::Ok((name, avatar))
     };
-    let avatar = match &agent.avatar {
-        Some(path) => Some(tokio::fs::read(path).await.with_context(|| format!("cannot read {}", path.display()))?),
-        None => backends.of(agent).await?.icon().await,
-    };
+    match read.await {
+        Ok((name, avatar)) => publish(service, &agent.ghost, if name.is_empty() { own_name } else { &name }, avatar).await,
+        Err(error) => {
+            // The ghost may join rooms meanwhile, and must not pass for a person.
+            if ledger.read(ghosts::profile(&agent.ghost)).await?.is_none() {
+                publish(service, &agent.ghost, own_name, None).await?;
+            }
+            Err(error)
+        }
+    }
+}
+
+async fn publish(service: &Service, ghost: &UserId, name: &str, avatar: Option<Vec<u8>>) -> Result<()> {
+    let Service { homeserver, ledger, .. } = service;
+    let name = &(String::from_iter(name.chars().take(MAX_NAME_CHARS)) + NAME_SUFFIX);
     // Each change is an event in every room, so none is made for nothing.
     let profile = digest(&[name, &hex::encode(Sha256::digest(avatar.as_deref().unwrap_or_default()))]);
     if ledger.read(ghosts::profile(ghost)).await?.as_ref() == Some(&profile) {

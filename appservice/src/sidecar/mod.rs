@@ -14,7 +14,7 @@ pub use sotto_proto::{MAX_EVENTS_PER_PEEK, StatusResponse as Status, Unopened};
 use tonic::Code;
 
 use crate::clock;
-use crate::model::{EventId, Private, RoomId, Timestamp, UserId, event::session_hash};
+use crate::model::{EventId, Private, RoomId, Timestamp, UserId, event::session_hash, outgoing::EventType};
 
 #[derive(Debug, thiserror::Error)]
 pub struct Error(Box<tonic::Status>);
@@ -139,6 +139,11 @@ impl Link {
         Ok(landed.scan((), move |(), key| std::future::ready(key.ok().and_then(read))))
     }
 
+    /// The sidecar's settings that have been changed since it started.
+    pub async fn needing_restart(&self) -> Result<Vec<String>> {
+        Ok(self.client().changed_settings(proto::ChangedSettingsRequest {}).await?.into_inner().keys)
+    }
+
     pub async fn status(&self) -> Result<Status> {
         Ok(self.client().status(proto::StatusRequest {}).await?.into_inner())
     }
@@ -166,6 +171,13 @@ impl Sidecar {
     pub async fn provision(&self, ghost: &UserId) -> Result<String> {
         let request = proto::ProvisionRequest { ghost: ghost.to_string() };
         Ok(self.0.call(ghost, request, async |mut client, request| client.provision(request).await).await?.device_id)
+    }
+
+    /// Deletes the ghost's device and its keys.
+    pub async fn retire(&self, ghost: &UserId) -> Result<()> {
+        let request = proto::RetireRequest { ghost: ghost.to_string() };
+        self.0.call(ghost, request, async |mut client, request| client.retire(request).await).await?;
+        Ok(())
     }
 
     /// Of those that answer, unless none does.
@@ -256,8 +268,8 @@ impl Sidecar {
     }
 
     /// The content of the encrypted event, and the device that sealed it.
-    pub async fn seal(&self, audience: Audience<'_>, message: &Private<Value>) -> Result<(Value, String)> {
-        let (ghost, event_type, content) = (audience.ghost, "m.room.message".into(), message.0.to_string());
+    pub async fn seal(&self, audience: Audience<'_>, event_type: EventType, message: &Private<Value>) -> Result<(Value, String)> {
+        let (ghost, event_type, content) = (audience.ghost, event_type.to_string(), message.0.to_string());
         let request = proto::SealRequest { audience: Some(audience.into()), event_type, content };
         let sealed = self.0.call(ghost, request, async |mut client, request| client.seal(request).await).await?;
         let content = serde_json::from_str(&sealed.content).map_err(|_| Error::malformed())?;

@@ -166,9 +166,9 @@ on_both_databases! {
         ledger::ghosts::save_device(&f.ledger, &id(A), Some("DEVICE")).await.unwrap();
         let job = f.running_job().await;
         f.wait(Duration::from_secs(1));
-        assert_eq!(crate::operator::mark_restored(&f.ledger, &f.rules.conduct, f.now).await.unwrap(), 0);
+        assert_eq!(crate::rollback::set_floor(&f.ledger, &f.rules.conduct, f.now, f.now).await.unwrap(), 0);
         f.answer(&job).await;
         let answer = f.claim::<ClaimedMessage>().await.remove(0).work.message;
-        assert!(matches!(answer.earlier_attempt(), Some((_, None))));
+        assert!(matches!(answer.earlier_attempt(Timestamp(0)), Some((_, None))));
     }
 }

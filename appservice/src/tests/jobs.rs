@@ -135,8 +135,8 @@ on_both_databases! {
         ledger::ghosts::save_device(&f.ledger, &id(A), Some("SECOND")).await.unwrap();
         f.replace_process().await;
         let again = f.claim::<ClaimedMessage>().await.remove(0).work.message;
-        assert_eq!((&again.marker, first[0].work.message.earlier_attempt()), (&first[0].work.message.marker, None));
-        assert_eq!((again.earlier_attempt(), again.device_id.as_deref()), (Some((f.now, Some("FIRST"))), Some("SECOND")));
+        assert_eq!((&again.marker, first[0].work.message.earlier_attempt(Timestamp(0))), (&first[0].work.message.marker, None));
+        assert_eq!((again.earlier_attempt(Timestamp(0)), again.device_id.as_deref()), (Some((f.now, Some("FIRST"))), Some("SECOND")));
     }
 
     async fn rates_refuse_jobs_and_notices_run_out_but_outcomes_do_not(f) {

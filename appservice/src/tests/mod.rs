@@ -78,7 +78,7 @@ fn addressed(ghosts: &[&str]) -> Value {
 }
 
 fn unopened(envelope: Envelope, next: Next) -> Attempt {
-    Attempt { finding: Finding { envelope, message_index: None, next }, mention: None, request: None }
+    Attempt { finding: Finding { envelope, message_index: None, next }, mention: None, request: None, is_withheld: false }
 }
 
 fn question(text: &str) -> Question {
@@ -188,6 +188,7 @@ impl Fixture {
         Attempt {
             finding: Finding { envelope, message_index: Some(index), next: Next::End(EnvelopeEnd::Opened) },
             mention: None,
+            is_withheld: false,
             request: routed.and_then(|routed| Request::decrypted(routed, &proofs)),
         }
     }

@@ -6,6 +6,7 @@ mod edit;
 mod reference;
 mod section;
 mod shared;
+mod snapshot;
 mod values;
 
 use std::{
@@ -19,6 +20,7 @@ pub use edit::{edit, ensure_not_overridden, replace_secret};
 pub use reference::Format;
 pub use section::Section;
 pub use shared::SharedSettings;
+pub use snapshot::Snapshot;
 use toml_edit::Document;
 pub use values::{Form, Name, ServerName, Setting};
 
@@ -27,6 +29,9 @@ pub struct SettingsFile {
     path: PathBuf,
     document: Document<String>,
     mistakes: RefCell<Vec<String>>,
+    /// The unknown keys of tables, each with the place of its mistake.
+    strays: RefCell<Vec<(String, usize)>>,
+    snapshot: RefCell<Snapshot>,
     /// Filled, instead of reading anything, when the settings are to be described.
     reference: Option<RefCell<Vec<reference::Entry>>>,
 }
@@ -51,7 +56,8 @@ impl SettingsFile {
                 error.message()
             )
         })?;
-        Ok(Self { path: path.into(), document, mistakes: RefCell::default(), reference: None })
+        let (mistakes, strays, snapshot) = Default::default();
+        Ok(Self { path: path.into(), document, mistakes, strays, snapshot, reference: None })
     }
 
     /// Runs `read` over the top-level keys. It reads every key before it gives up on one, by returning `None`.

@@ -4,8 +4,10 @@ use std::path::PathBuf;
 
 use toml_edit::{Item, TableLike, Value};
 
-use super::{Form, Setting, SettingsFile, line_at, reference::Entry};
+use super::{Form, Setting, SettingsFile, Snapshot, line_at, reference::Entry};
 use crate::files;
+
+const UNKNOWN: &str = "no such setting";
 
 /// One table of a settings file.
 pub struct Section<'a> {
@@ -83,6 +85,11 @@ impl<'f> Section<'f> {
         table.iter().filter_map(read_one).collect()
     }
 
+    /// The top-level settings that have been read so far.
+    pub fn snapshot(&self) -> Snapshot {
+        self.file.snapshot.borrow().clone()
+    }
+
     /// Records a mistake in `key`, at the place that set it.
     pub fn reject(&self, key: &str, problem: &str) {
         let mistake = match self.variable(key) {
@@ -97,11 +104,35 @@ impl<'f> Section<'f> {
 
     pub(super) fn run<T>(mut self, read: impl FnOnce(&mut Section) -> Option<T>) -> Option<T> {
         let value = read(&mut self);
-        for (key, _) in self.table.iter().filter(|(key, _)| self.known.iter().all(|known| known != key)) {
+        for (key, _) in self.table.iter().filter(|(key, _)| !self.knows(key)) {
             let nearest = self.known.iter().min_by_key(|known| strsim::damerau_levenshtein(known, key));
-            self.reject(key, &format!("no such setting; the nearest is `{}`", nearest.map_or("", String::as_str)));
+            self.file.strays.borrow_mut().push((key.into(), self.file.mistakes.borrow().len()));
+            self.reject(key, &format!("{UNKNOWN}; the nearest is `{}`", nearest.map_or("", String::as_str)));
+        }
+        if self.path.is_empty() {
+            self.name_misplaced_keys();
         }
         value
+    }
+
+    /// A line that is added at the end of the file lands in its last table.
+    fn name_misplaced_keys(&self) {
+        let mut mistakes = self.file.mistakes.borrow_mut();
+        for (_, place) in self.file.strays.borrow().iter().filter(|(key, _)| self.knows(key)) {
+            let mistake = &mut mistakes[*place];
+            mistake.truncate(mistake.rfind(UNKNOWN).unwrap_or_default());
+            mistake.push_str("this is a top-level setting; move it above the first [table]");
+        }
+    }
+
+    fn knows(&self, key: &str) -> bool {
+        self.known.iter().any(|known| known == key)
+    }
+
+    fn record(&self, key: &'static str, text: &str) {
+        if self.path.is_empty() {
+            self.file.snapshot.borrow_mut().record(key, text);
+        }
     }
 
     fn declare(&mut self, entry: Entry) -> &'static str {
@@ -116,6 +147,7 @@ impl<'f> Section<'f> {
     fn scalar<T: Setting>(&mut self, entry: Entry) -> Option<T> {
         let key = self.declare(entry);
         let text = if T::FORM == Form::Secret { self.secret(key) } else { self.text(key) }?;
+        self.record(key, &text);
         T::parse(&text).map_err(|problem| self.reject(key, &problem)).ok()
     }
 
@@ -139,13 +171,13 @@ impl<'f> Section<'f> {
 
     fn values<T: Setting>(&mut self, entry: Entry) -> Option<Vec<T>> {
         let key = self.declare(Entry { is_list: true, ..entry });
-        let values = match self.table.get(key).and_then(Item::as_array).filter(|_| self.variable(key).is_none()) {
-            Some(array) => {
-                let not_text = || r#"expected a list of strings, like ["a", "b"]"#;
-                array.iter().map(|item| T::parse(item.as_str().ok_or_else(not_text)?)).collect()
-            }
-            None => self.text(key)?.split(',').map(|text| T::parse(text.trim())).collect::<Result<_, _>>(),
+        let texts = match self.table.get(key).and_then(Item::as_array).filter(|_| self.variable(key).is_none()) {
+            Some(array) => array.iter().map(|item| item.as_str().map(String::from)).collect(),
+            None => Some(Vec::from_iter(self.text(key)?.split(',').map(|text| text.trim().to_owned()))),
         };
+        self.record(key, &format!("{texts:?}"));
+        let texts = texts.ok_or_else(|| r#"expected a list of strings, like ["a", "b"]"#.to_owned());
+        let values = texts.and_then(|texts| texts.iter().map(|text| T::parse(text)).collect());
         values.map_err(|problem| self.reject(key, &problem)).ok()
     }
 
@@ -160,7 +192,7 @@ impl<'f> Section<'f> {
 
     fn variable(&self, key: &str) -> Option<(String, String)> {
         let name = self.path.is_empty().then(|| format!("SOTTO_{}", key.to_uppercase()))?;
-        let value = std::env::var(&name).ok().filter(|_| self.known.iter().any(|known| known == key))?;
+        let value = std::env::var(&name).ok().filter(|_| self.knows(key))?;
         // To unset `database_url` by accident would start an empty ledger.
         let is_secret =
             self.known.iter().any(|known| known.strip_suffix("_file").is_some_and(|secret| key.starts_with(secret)));

@@ -1,8 +1,9 @@
 //! A process's database: opening it, who else writes it, and closing it.
 
-use std::fs::File;
+use std::{fs::File, time::Duration};
 
 use anyhow::{Context, ensure};
+use tokio::time::Instant;
 
 use super::{
     Liveness, Location, Query, Result, Row, Schema, Sql,
@@ -30,6 +31,7 @@ pub struct Database {
     /// This process, in every lease that it takes.
     pub process: i64,
     access: Access,
+    opened_at: Instant,
 }
 
 impl Database {
@@ -68,7 +70,7 @@ impl Database {
     pub(super) fn unconnected(location: &Location, schema: &'static Schema, mode: Mode) -> Self {
         // It must fit the name of an advisory lock.
         let process = rand::random_range(1..=i64::from(i32::MAX));
-        Self { schema, pool: Pool::new(location, mode), process, access: Access::ReadOnly }
+        Self { schema, pool: Pool::new(location, mode), process, access: Access::ReadOnly, opened_at: Instant::now() }
     }
 
     /// Whether it is on PostgreSQL.
@@ -87,6 +89,12 @@ impl Database {
     /// Whether no other process is writing it.
     pub fn is_alone(&self) -> bool {
         self.liveness().is_none_or(|liveness| liveness.roll().borrow().alive.len() == 1)
+    }
+
+    /// For how long this process has been connected without a break, during which a failover could have happened.
+    pub fn connected_for(&self) -> Duration {
+        let since = self.liveness().map_or(Some(self.opened_at), |liveness| liveness.roll().borrow().arrived_at);
+        since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
     /// Runs one statement that only reads.

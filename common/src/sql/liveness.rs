@@ -9,7 +9,7 @@ use secrecy::SecretString;
 use sqlx::{Executor, postgres::{PgListener, PgPoolOptions}};
 use tokio::{
     sync::{Mutex, broadcast, watch},
-    time::{MissedTickBehavior, interval, sleep, timeout},
+    time::{Instant, MissedTickBehavior, interval, sleep, timeout},
 };
 use tokio_util::task::AbortOnDropHandle;
 
@@ -34,6 +34,8 @@ pub struct Roll {
     pub alive: BTreeSet<i64>,
     /// How often this process has been cut off. Each time, the others may have taken its work.
     pub absences: u64,
+    /// When its present session began.
+    pub arrived_at: Option<Instant>,
 }
 
 /// This process's place among the others.
@@ -97,7 +99,7 @@ impl Attendance {
             if let Some(current) = session.as_mut() {
                 let Err(error) = self.attend(current).await;
                 tracing::error!("this process has lost touch with its database: {error}");
-                self.roll.send_modify(|roll| *roll = Roll { alive: BTreeSet::new(), absences: roll.absences + 1 });
+                self.roll.send_modify(|roll| *roll = Roll { absences: roll.absences + 1, ..Roll::default() });
             }
             *session = None;
             sleep(ROLL_CALL_INTERVAL / 2).await;
@@ -117,7 +119,9 @@ impl Attendance {
             session.execute(sqlx::query(ARRIVE).bind(self.process)).await.map(|_| session)
         })
         .await?;
-        self.call_the_roll(&mut session).await.map(|()| session)
+        self.call_the_roll(&mut session).await?;
+        self.roll.send_modify(|roll| roll.arrived_at = Some(Instant::now()));
+        Ok(session)
     }
 
     async fn attend(&self, session: &mut PgListener) -> Result<std::convert::Infallible> {

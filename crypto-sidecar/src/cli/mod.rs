@@ -79,7 +79,7 @@ enum Action {
     Keygen(Dir),
     /// Write a consistent copy of the SQLite key store. The sidecar may be running
     Backup {
-        /// The new file
+        /// The new file; or an empty folder, for a backup that the recovery key opens
         file: PathBuf,
         #[command(flatten)]
         dir: Dir,
@@ -91,9 +91,9 @@ enum Action {
         #[command(flatten)]
         dir: Dir,
     },
-    /// Run this after restoring the key store in any other way, before any sidecar starts
+    /// Say that the key store was restored in another way, without waiting for the sidecar to notice
     Restored(Dir),
-    /// Replace the store key. Every sidecar must be stopped
+    /// Replace the store key, and seal every record anew. Every sidecar must be stopped
     RotateStoreKey(Dir),
     /// Move a stopped sidecar's keys from SQLite to PostgreSQL. It reads the URL from standard input
     MoveToPostgres(Dir),
@@ -122,7 +122,9 @@ impl Command {
             Action::Recover { ghosts, dir } => recovery::recover(&layout(dir), &ghosts).await,
             Action::Reset { ghost, dir, .. } => recovery::reset(&layout(dir), &ghost).await,
             Action::Keygen(dir) => store::keygen(&layout(dir)),
+            Action::Backup { file, dir } if file.is_dir() => store::back_up_into(&layout(dir), &file).await,
             Action::Backup { file, dir } => store::back_up(&layout(dir), &file).await,
+            Action::Restore { file, dir } if file.is_dir() => store::restore_from(&layout(dir), &file).await,
             Action::Restore { file, dir } => store::restore(&layout(dir), &file).await,
             Action::Restored(dir) => store::restored(&layout(dir)).await,
             Action::RotateStoreKey(dir) => store::rotate_key(&layout(dir)).await,

@@ -1,14 +1,15 @@
 //! The commands that ask the running sidecar: `health`, `identities` and `verify`.
 
-use std::{io::stdin, time::Duration};
+use std::{io::stdin, pin::pin, time::Duration};
 
 use anyhow::{Result, anyhow, bail, ensure};
+use futures_util::{FutureExt, future::OptionFuture};
 use serde_json::{Value, json};
-use sotto_common::{commands, layout::Layout};
+use sotto_common::{commands, layout::Layout, process};
 use sotto_proto::{
     HealthRequest, IdentitiesRequest, Identity, VerifyRequest, verify_request::Move, verify_response::Stage,
 };
-use tokio::time::sleep;
+use tokio::{task::spawn_blocking, time::sleep};
 use tonic::Status;
 
 use super::ghost_id;
@@ -43,31 +44,36 @@ pub async fn print_identities(layout: &Layout, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-/// The sidecar ends a verification that has had no answer for ten minutes.
+/// The sidecar ends a verification that has had no answer for ten minutes, or that this has stopped asking about.
 pub async fn verify(layout: &Layout, ghost: &str, user: String) -> Result<()> {
     let ghost = ghost_id(&Config::load(layout)?, ghost)?;
     let (mut sidecar, mut next) = (admin::connect(&layout.crypto()).await?, Move::Start);
+    let (mut interrupted, mut answer) = (pin!(process::stop_requested(false)?.fuse()), None);
     loop {
         let request = VerifyRequest { ghost: ghost.to_string(), user: user.clone(), r#move: next.into() };
         let response = sidecar.verify(request).await.map_err(plain)?.into_inner();
         if next == Move::Start {
             println!("{user} is invited to a room called Verification. Waiting for them to join it and accept.");
         }
-        next = match response.stage() {
-            Stage::Waiting => {
-                sleep(POLL).await;
-                Move::Wait
-            }
-            Stage::Comparing => {
+        match response.stage() {
+            Stage::Comparing if answer.is_none() => {
                 println!("\n  {}\n\nDoes {user} see the same, in the same order? [y/N]", response.emoji.join("\n  "));
-                let answer = stdin().lines().next().transpose()?.unwrap_or_default();
-                if matches!(answer.trim().to_lowercase().as_str(), "y" | "yes") { Move::Confirm } else { Move::Cancel }
+                answer = Some(spawn_blocking(|| stdin().lines().next().and_then(Result::ok).unwrap_or_default()).fuse());
             }
+            Stage::Waiting | Stage::Comparing => {}
             Stage::Verified => {
                 println!("{ghost} has verified {user}.");
                 return Ok(());
             }
             Stage::Cancelled => bail!("the verification was cancelled or timed out; nothing is verified"),
+        }
+        next = tokio::select! {
+            Some(answer) = OptionFuture::from(answer.as_mut()) => match answer?.trim().to_lowercase().as_str() {
+                "y" | "yes" => Move::Confirm,
+                _ => Move::Cancel,
+            },
+            () = &mut interrupted => Move::Cancel,
+            () = sleep(POLL) => Move::Wait,
         };
     }
 }

@@ -1,11 +1,8 @@
 //! Keeps on the homeserver what a recovery needs: the secrets in secret storage, and room keys in the backup.
 
-use std::time::Duration;
-
 use matrix_sdk_crypto::{secret_storage::SecretStorageKey, store::types::BackupDecryptionKey};
 use ruma::events::secret::request::SecretName;
 use serde_json::json;
-use tokio::time::Instant;
 
 use super::Ghost;
 use crate::fault::Fault;
@@ -17,57 +14,8 @@ pub const SECRETS: [SecretName; 4] = [
     SecretName::CrossSigningUserSigningKey,
     SecretName::RecoveryKey,
 ];
-/// Keeps chores off the path of the answer that caused them, and lets several keys share a request.
-const SOON: Duration = Duration::from_secs(2);
-const RETRY: Duration = Duration::from_secs(30);
-
-/// Work that no caller waits for.
-#[derive(Default)]
-pub struct Chores {
-    due_at: Option<Instant>,
-    check_standing: bool,
-    secure: bool,
-}
-
-impl Chores {
-    pub fn due_at(&self) -> Option<Instant> {
-        self.due_at
-    }
-
-    pub fn back_up_soon(&mut self) {
-        self.due_at.get_or_insert_with(|| Instant::now() + SOON);
-    }
-
-    /// Looks at secret storage and the backup, too.
-    pub fn secure_soon(&mut self) {
-        self.secure = true;
-        self.back_up_soon();
-    }
-
-    /// Looks at the ghost's published keys, too.
-    pub fn check_standing_soon(&mut self) {
-        self.check_standing = true;
-        self.secure_soon();
-    }
-}
 
 impl Ghost {
-    pub async fn do_chores(&mut self) -> Result<(), Fault> {
-        let chores = std::mem::take(&mut self.chores);
-        let done = async {
-            if chores.check_standing {
-                self.check_standing(Instant::now()).await?;
-            }
-            self.repair().await?;
-            if chores.secure {
-                self.secure().await?;
-            }
-            self.back_up_some_keys().await
-        };
-        done.await
-            .inspect_err(|_| self.chores = Chores { due_at: Some(Instant::now() + RETRY), secure: true, ..chores })
-    }
-
     /// Writes all of secret storage. Its default key comes last, and so shows that the rest is there.
     pub async fn store_secrets(&self) -> Result<(), Fault> {
         let key = self.secret_storage_key()?;
@@ -91,7 +39,7 @@ impl Ghost {
         self.surroundings.recovery_key.of(self.machine.user_id()).ok_or(Fault::Refused("the recovery key is unusable"))
     }
 
-    async fn secure(&self) -> Result<(), Fault> {
+    pub async fn secure(&self) -> Result<(), Fault> {
         if self.homeserver.account_data(DEFAULT_KEY).await?["key"] != self.secret_storage_key()?.key_id() {
             self.store_secrets().await?;
         } else if self.surroundings.store.liveness().is_some() {
@@ -125,7 +73,7 @@ impl Ghost {
     }
 
     /// One batch at a time, so that a large backlog does not keep answers waiting.
-    async fn back_up_some_keys(&mut self) -> Result<(), Fault> {
+    pub async fn back_up_some_keys(&mut self) -> Result<(), Fault> {
         let backups = self.machine.backup_machine();
         if !backups.enabled().await {
             return Ok(());
@@ -141,12 +89,12 @@ impl Ghost {
                 }
                 Err(error) => return Err(error.into()),
             }
-            self.chores.due_at = Some(Instant::now());
+            self.chores.at_once();
         }
         Ok(())
     }
 
-    async fn backup_key(&self) -> Result<BackupDecryptionKey, Fault> {
+    pub async fn backup_key(&self) -> Result<BackupDecryptionKey, Fault> {
         let backups = self.machine.backup_machine();
         if let Some(key) = backups.get_backup_keys().await?.decryption_key {
             return Ok(key);

@@ -151,7 +151,7 @@ impl Ghost {
     }
 
     /// Marks the devices that are not trusted. The machine then withholds keys from them, and tells them so.
-    async fn judge_devices(&self, user: &UserId) -> Result<(), Fault> {
+    pub async fn judge_devices(&self, user: &UserId) -> Result<(), Fault> {
         // The store keeps an identity that the homeserver stops showing, so removing one lowers nothing.
         let identity = self.machine.get_identity(user, None).await?;
         let is_violated = identity.as_ref().is_some_and(|identity| identity.has_verification_violation());

@@ -16,11 +16,11 @@ use serde_json::json;
 use sotto_proto::Identity;
 use tokio::time::Instant;
 
-use super::{Ghost, provision::stopped};
+use super::{Ghost, provision::stopped, rollback::ROLLED_BACK};
 use crate::{fault::Fault, findings::Finding, homeserver::Homeserver, store::KeyStore};
 
 /// Set in the store once publishing has run to its end.
-const PUBLISHED: &str = "sotto.published";
+pub const PUBLISHED: &str = "sotto.published";
 
 /// What the homeserver shows others of one ghost.
 pub struct Published(query::Response);
@@ -82,6 +82,9 @@ impl Ghost {
             return Ok(());
         }
         let as_user = Homeserver::new(&self.surroundings.transport, self.machine.user_id());
+        if self.is_rolled_back(&as_user.witness().await?).await? {
+            return Err(ROLLED_BACK);
+        }
         self.reconcile(Published::query(&as_user, self.machine.user_id()).await?).await
     }
 
@@ -97,15 +100,7 @@ impl Ghost {
             Err(stopped(user, how))
         };
         let master = published.master_key(user);
-        let stored = self.machine.store().get_user_identity(user).await?;
-        let own_keys = stored.map(|own| [own.master_key().get_first_key(), own.self_signing_key().get_first_key()]);
-        for (shown, own) in
-            [master.clone(), key_in(&published.0.self_signing_keys, user)].into_iter().zip(own_keys.unwrap_or_default())
-        {
-            if let Some(shown) = shown.filter(|shown| Some(shown) != own.map(|key| key.to_base64()).as_ref()) {
-                return stop(Finding::GhostIdentityReplaced, &shown, "has another identity on the homeserver");
-            }
-        }
+        self.check_identity(&published).await?;
         let (own, was_published) = (self.machine.identity_keys(), self.was_published().await?);
         let is_own = |keys: &DeviceKeys| {
             (keys.curve25519_key(), keys.ed25519_key()) == (Some(own.curve25519), Some(own.ed25519))
@@ -127,6 +122,25 @@ impl Ghost {
             self.report(Finding::HomeserverRolledBack, user, device.as_str());
         }
         if master.is_some() && is_signed && was_published { Ok(()) } else { self.publish().await }
+    }
+
+    /// Stops the ghost if the homeserver shows another identity than the store's.
+    pub async fn check_identity(&self, published: &Published) -> Result<(), Fault> {
+        let user = self.machine.user_id();
+        let stored = self.machine.store().get_user_identity(user).await?;
+        let own_keys = stored.map(|own| [own.master_key().get_first_key(), own.self_signing_key().get_first_key()]);
+        let shown_keys = [published.master_key(user), key_in(&published.0.self_signing_keys, user)];
+        for (shown, own) in shown_keys.into_iter().zip(own_keys.unwrap_or_default()) {
+            if let Some(shown) = shown.filter(|shown| Some(shown) != own.map(|key| key.to_base64()).as_ref()) {
+                self.report(Finding::GhostIdentityReplaced, user, &shown);
+                return Err(stopped(user, "has another identity on the homeserver"));
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn delete_other_devices(&self) -> Result<(), Fault> {
+        Ok(self.homeserver.delete_devices_but(Some(self.machine.device_id())).await?)
     }
 
     /// Each step can be repeated, so a crash anywhere resumes to the same identity.
@@ -169,6 +183,7 @@ impl Ghost {
         if key_in(&published.master_keys, user) == master_key_of(&self.machine, user).await? {
             self.machine.mark_request_as_sent(&TransactionId::new(), &published).await?;
         }
+        self.outdo(&as_user.witness().await?).await?;
         self.machine.store().set_value(PUBLISHED, &true).await?;
         tracing::info!(ghost = %user, %device, "published a cross-signed device");
         Ok(())
@@ -185,7 +200,7 @@ impl Ghost {
         Ok(())
     }
 
-    async fn was_published(&self) -> Result<bool, Fault> {
+    pub async fn was_published(&self) -> Result<bool, Fault> {
         Ok(self.machine.store().get_value(PUBLISHED).await? == Some(true))
     }
 }

@@ -4,24 +4,22 @@ use std::{collections::BTreeMap, time::Duration};
 
 use matrix_sdk_common::deserialized_responses::ProcessedToDeviceEvent;
 use matrix_sdk_crypto::{DecryptionSettings, EncryptionSyncChanges, TrustRequirement, store::types::RoomKeyInfo};
-use ruma::{OneTimeKeyAlgorithm, UInt, UserId, events::AnyToDeviceEvent, serde::Raw};
-use sha2::{Digest, Sha256};
-use sotto_common::{backoff::Backoff, fail_point, homeserver};
-use sotto_proto::KeyLanded;
+use ruma::{OneTimeKeyAlgorithm, UInt, UserId, api::client::keys::upload_keys::v3 as upload, events::AnyToDeviceEvent, serde::Raw};
+use sotto_common::{backoff::Backoff, homeserver};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     FRESHNESS, Ghost,
-    provision::{STOPPED, stopped},
+    provision::stopped,
+    rollback::ROLLED_BACK,
 };
 use crate::{
     fault::Fault,
     findings::Finding,
-    homeserver::{SyncCursor, Synced},
+    homeserver::{E2ee, SyncCursor, Synced},
 };
 
-const LAST_PAGE: &str = "sotto.last_page";
 const LONG_POLL: Duration = Duration::from_secs(30);
 /// Half of what the machine publishes, so that a refill is rare on the path of an answer.
 const FEWEST_ONE_TIME_KEYS: u32 = 25;
@@ -104,9 +102,13 @@ impl Ghost {
     /// Stores one page, and only then moves the cursor. Returns whether the inbox is now empty.
     async fn take_in(&mut self, began: Instant, result: Result<Synced, homeserver::Error>) -> Result<bool, Fault> {
         // A homeserver that was away may be back from a backup, where an old position silently skips changes.
-        let synced = result.inspect_err(|_| self.inbox.cursor = SyncCursor::default())?;
+        let synced = match result.inspect_err(|_| self.inbox.cursor = SyncCursor::default()) {
+            // Each homeserver has its own code for a device that is gone.
+            Err(error) if error.is_final() => return Err(Fault::Outdated("the homeserver has refused its sync")),
+            synced => synced?,
+        };
         let drained = synced.drained_the_inbox();
-        let (to_device, mut e2ee) = (synced.extensions.to_device, synced.extensions.e2ee);
+        let (to_device, e2ee) = (synced.extensions.to_device, synced.extensions.e2ee);
 
         if synced.started_over {
             self.devices.forget_all();
@@ -131,54 +133,29 @@ impl Ghost {
         // Only after the last page: the messages still waiting were made with the keys that a refill could push out.
         if drained {
             self.inbox.drained_at = Some(began);
-            let left = *e2ee.device_one_time_keys_count.entry(OneTimeKeyAlgorithm::SignedCurve25519).or_default();
-            if self.inbox.upkeep_is_due || left < UInt::from(FEWEST_ONE_TIME_KEYS) {
-                let unused_fallback = Some(&e2ee.device_unused_fallback_key_types[..]);
-                self.feed(Vec::new(), &e2ee.device_one_time_keys_count, unused_fallback).await?;
-                self.upload_keys().await?;
-                self.inbox.upkeep_is_due = false;
-            }
+            self.refill_keys(e2ee).await?;
         }
         Ok(drained)
     }
 
-    async fn take_messages(&mut self, events: Vec<Raw<AnyToDeviceEvent>>) -> Result<(), Fault> {
-        if events.is_empty() {
-            return Ok(());
-        }
-        // The last page comes again after a restart, and a repeated Olm message looks like a broken session.
-        let fed_before: Vec<String> = self.machine.store().get_value(LAST_PAGE).await?.unwrap_or_default();
-        let page: Vec<_> = events.iter().map(|event| hex::encode(Sha256::digest(event.json().get()))).collect();
-        let (mut unreadable, mut keys) = (Vec::new(), Vec::new());
-        self.store.hold_back().await;
-        // One at a time: within one call the last copy of a session wins, which lets a member claim another's.
-        for (event, _) in events.into_iter().zip(&page).filter(|(_, hash)| !fed_before.contains(hash)) {
-            let (processed, received) = self.feed(vec![event], &BTreeMap::new(), None).await?;
-            keys.extend(received);
-            unreadable.extend(processed.into_iter().filter_map(|event| match event {
-                ProcessedToDeviceEvent::UnableToDecrypt { encrypted_event, .. } => Some(encrypted_event),
-                _ => None,
-            }));
-        }
-        self.machine.store().set_value(LAST_PAGE, &page).await?;
-        if !keys.is_empty() {
-            fail_point("room_key_received_pre_persist").await;
-            self.chores.back_up_soon();
-        }
-        self.store.commit().await?;
-        for RoomKeyInfo { room_id, session_id, .. } in keys {
-            if self.awaited.arrived(&room_id, &session_id) {
-                // With nobody watching there is nobody to wake: a new watcher retries everything.
-                let _ = self.surroundings.landed.send(Some(KeyLanded { room_id: room_id.into(), session_id }));
+    async fn refill_keys(&mut self, e2ee: E2ee) -> Result<(), Fault> {
+        const ALGORITHM: OneTimeKeyAlgorithm = OneTimeKeyAlgorithm::SignedCurve25519;
+        let left = match (e2ee.device_one_time_keys_count.get(&ALGORITHM), self.inbox.upkeep_is_due) {
+            (Some(left), is_due) if is_due || *left < UInt::from(FEWEST_ONE_TIME_KEYS) => *left,
+            // A count that a sync leaves out is unchanged. An upload of nothing always returns it.
+            (None, true) => {
+                let counts = self.homeserver.upload_keys(&upload::Request::new()).await?.one_time_key_counts;
+                counts.get(&ALGORITHM).copied().unwrap_or_default()
             }
-        }
-        for event in unreadable {
-            self.note_unreadable(&event);
-        }
+            _ => return Ok(()),
+        };
+        self.feed(Vec::new(), &[(ALGORITHM, left)].into(), e2ee.device_unused_fallback_key_types.as_deref()).await?;
+        self.upload_keys().await?;
+        self.inbox.upkeep_is_due = false;
         Ok(())
     }
 
-    async fn feed(
+    pub async fn feed(
         &mut self,
         to_device_events: Vec<Raw<AnyToDeviceEvent>>,
         one_time_keys_counts: &BTreeMap<OneTimeKeyAlgorithm, UInt>,
@@ -195,25 +172,20 @@ impl Ghost {
     }
 
     async fn upload_keys(&mut self) -> Result<(), Fault> {
-        if let Some((id, keys)) = self.machine.upload_device_keys().await? {
-            let response = match self.homeserver.upload_keys(&keys).await {
-                // "One time key already exists": an older copy of the store is making key IDs again.
-                Err(error) if error.is_final() => {
-                    self.report(Finding::StoreRolledBack, self.machine.user_id(), self.machine.device_id().as_str());
-                    self.withdraw_one_time_keys().await?;
-                    match self.homeserver.upload_keys(&keys).await {
-                        Err(error) if error.is_final() => {
-                            let how = "has keys that the homeserver will not take";
-                            self.machine.store().set_value(STOPPED, &Some(how)).await?;
-                            return Err(stopped(self.machine.user_id(), how));
-                        }
-                        response => response?,
-                    }
-                }
-                response => response?,
-            };
-            self.machine.mark_request_as_sent(&id, &response).await?;
-        }
+        let Some((id, keys)) = self.machine.upload_device_keys().await? else { return Ok(()) };
+        let response = match self.homeserver.upload_keys(&keys).await {
+            // "One time key already exists": an older copy of the store is making key IDs again.
+            Err(error) if error.is_final() && self.was_published().await? => {
+                self.report(Finding::StoreRolledBack, self.machine.user_id(), self.machine.device_id().as_str());
+                self.require_new_device().await?;
+                return Err(ROLLED_BACK);
+            }
+            Err(error) if error.is_final() => {
+                return Err(stopped(self.machine.user_id(), "has keys that the homeserver will not take"));
+            }
+            response => response?,
+        };
+        self.machine.mark_request_as_sent(&id, &response).await?;
         Ok(())
     }
 }

@@ -2,17 +2,22 @@
 
 mod awaited;
 mod backup;
+mod chores;
 mod devices;
 mod identity;
 mod inbox;
+mod key_requests;
 mod open;
 mod owner;
 mod provision;
 mod recovery;
 mod remote;
 mod repair;
+mod rollback;
 mod seal;
+mod to_device;
 mod verification;
+mod verification_room;
 
 use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
@@ -21,7 +26,7 @@ use lru::LruCache;
 use matrix_sdk_crypto::OlmMachine;
 pub use open::{OpenOptions, Opening, Purpose};
 pub use owner::{Condition, Handle};
-pub use recovery::{Recovered, recover, reset};
+pub use recovery::{Recovered, recover, reset, retire};
 use ruma::OwnedRoomId;
 pub use seal::{Audience, SealEvent};
 use sotto_common::homeserver::Transport;
@@ -74,7 +79,7 @@ struct Ghost {
     devices: devices::DeviceLists,
     rooms: LruCache<OwnedRoomId, seal::Room>,
     reconciled_at: Instant,
-    chores: backup::Chores,
+    chores: chores::Chores,
     repairs: repair::Repairs,
     verification: Option<verification::Flow>,
 }

@@ -5,10 +5,7 @@ use std::time::Duration;
 use matrix_sdk_common::deserialized_responses::{AlgorithmInfo, VerificationLevel, VerificationState};
 use matrix_sdk_crypto::{
     MegolmError,
-    types::{
-        events::room::encrypted::{EncryptedEvent, RoomEventEncryptionScheme},
-        requests::AnyOutgoingRequest,
-    },
+    types::events::room::encrypted::{EncryptedEvent, RoomEventEncryptionScheme},
     vodozemac::megolm::DecryptionError,
 };
 use ruma::{DeviceKeyAlgorithm, OwnedRoomId, OwnedUserId, RoomId, UserId, serde::Raw};
@@ -20,6 +17,7 @@ use tokio::time::Instant;
 use super::{
     FRESHNESS, Ghost, ago,
     inbox::DECRYPT_ALL,
+    key_requests::SessionHint,
     remote::{Asked, Halt},
 };
 use crate::fault::Fault;
@@ -49,7 +47,7 @@ struct Origin {
 struct Sealed {
     raw: Raw<EncryptedEvent>,
     sender: OwnedUserId,
-    session: String,
+    hint: SessionHint,
     message_index: u32,
 }
 
@@ -59,10 +57,10 @@ impl Sealed {
         let event = raw.deserialize().ok()?;
         let RoomEventEncryptionScheme::MegolmV1AesSha2(megolm) = event.content.scheme else { return None };
         Some(Self {
+            hint: raw.get_field("content").ok()??,
             raw,
             sender: event.sender,
             message_index: megolm.ciphertext.message_index(),
-            session: megolm.session_id,
         })
     }
 }
@@ -95,7 +93,7 @@ impl Ghost {
             Err(unopened) => return Ok(Err(unopened)),
         };
         if purpose == Purpose::Request {
-            let session = self.machine.store().get_inbound_group_session(&options.room, &sealed.session).await?;
+            let session = self.machine.store().get_inbound_group_session(&options.room, &sealed.hint.session_id).await?;
             if session.is_none_or(|session| session.has_been_imported()) {
                 return Ok(Err(Unopened::RestoredKey));
             }
@@ -129,7 +127,7 @@ impl Ghost {
             decrypted = self.decrypt(&options.room, sealed).await?;
         }
         if matches!(decrypted, Err(Unopened::KeyMissing)) {
-            self.await_key(options, sealed).await?;
+            return Ok(Err(self.await_key(options, sealed).await?));
         }
         Ok(decrypted)
     }
@@ -181,25 +179,15 @@ impl Ghost {
         })
     }
 
-    async fn await_key(&mut self, options: &OpenOptions, sealed: &Sealed) -> Result<(), Fault> {
-        let now = Instant::now();
-        let due = self.awaited.missed(&options.room, &sealed.session, now, options.watch_for);
-        if due == 0 {
-            return Ok(());
+    /// Returns why the key is not there.
+    async fn await_key(&mut self, options: &OpenOptions, sealed: &Sealed) -> Result<Unopened, Fault> {
+        let session = &sealed.hint.session_id;
+        let due = self.awaited.missed(&options.room, session, Instant::now(), options.watch_for);
+        if due > 0 {
+            self.request_key(&options.room, &sealed.sender, &sealed.hint, due).await?;
         }
-        // Stored, so that a restart does not start the count again.
-        let counter = format!("sotto.key_requests.{}", sealed.session);
-        let made: usize = self.machine.store().get_value(&counter).await?.unwrap_or_default();
-        if made >= due || !self.awaited.spend_request(now) {
-            return Ok(());
-        }
-        self.machine.store().set_value(&counter, &(made + 1)).await?;
-        if let Ok((_, key_request)) = self.machine.request_room_key(&sealed.raw, &options.room).await
-            && let AnyOutgoingRequest::ToDeviceRequest(message) = key_request.request()
-            && let Err(error) = self.homeserver.send_to_device(message).await
-        {
-            tracing::debug!(%error, "a key request was not sent");
-        }
-        Ok(())
+        let withheld = self.machine.store().get_withheld_info(&options.room, session).await?;
+        let is_withheld = withheld.is_some_and(|withheld| withheld.sender == sealed.sender);
+        Ok(if is_withheld { Unopened::KeyWithheld } else { Unopened::KeyMissing })
     }
 }

@@ -39,7 +39,7 @@ type Work = Box<dyn for<'a> FnOnce(Result<&'a mut Ghost, Fault>) -> BoxFuture<'a
 
 struct Call {
     work: Work,
-    /// Whether more calls are likely to follow.
+    /// False for provisioning, which no more calls need follow, and which alone brings a retired ghost back.
     is_use: bool,
 }
 
@@ -99,7 +99,7 @@ impl Handle {
     }
 
     pub async fn verify(&self, user: OwnedUserId, next: Move) -> Result<VerifyResponse, Fault> {
-        self.call(true, move |ghost| async move { ghost.verify(&user, next).await }.boxed()).await
+        self.call_with_fetches((user, next), |ghost, (user, next), asked| ghost.verify(user, *next, asked).boxed()).await
     }
 
     /// Makes the fetches that `work` needs here, in the caller's task, while the owner serves others.
@@ -160,10 +160,10 @@ impl Handle {
 
 fn needs_reopening(fault: &Fault) -> bool {
     match fault {
-        Fault::Store(_) | Fault::Interrupted(_) | Fault::Stopped(_) => true,
+        Fault::Store(_) | Fault::Interrupted(_) | Fault::Outdated(_) | Fault::Stopped(_) => true,
         // Provisioning again finds out what became of the device, and names the remedy.
         Fault::Homeserver(error) => error.is("M_UNKNOWN_DEVICE"),
-        Fault::Elsewhere | Fault::NotInRoom | Fault::Refused(_) | Fault::Busy => false,
+        Fault::Elsewhere | Fault::Retired | Fault::NotInRoom | Fault::Refused(_) | Fault::Busy => false,
     }
 }
 
@@ -200,9 +200,9 @@ impl Owner {
                         if is_use {
                             self.kept_until = Instant::now() + KEPT_AFTER_USE;
                         }
-                        work(self.ghost().await).await
+                        work(self.ghost(!is_use).await).await
                     }
-                    None => return,
+                    None => break,
                 },
                 () = sleep_until(chores_at.unwrap_or(tick)), if chores_at.is_some() => {
                     self.in_background(async |ghost| ghost.do_chores().await).await
@@ -224,14 +224,17 @@ impl Owner {
             };
             if reopen && self.unload() {
                 // At once, so that whatever is wrong gets its name.
-                let _ = self.ghost().await;
+                let _ = self.ghost(false).await;
             }
+        }
+        if let Some(ghost) = &mut self.ghost {
+            let _ = ghost.finish_urgent_chores().await;
         }
     }
 
     async fn in_background(&mut self, work: impl AsyncFnOnce(&mut Ghost) -> Result<(), Fault>) -> bool {
-        match Box::pin(async { work(self.ghost().await?).await }).await {
-            Ok(()) | Err(Fault::Elsewhere) => false,
+        match Box::pin(async { work(self.ghost(false).await?).await }).await {
+            Ok(()) | Err(Fault::Elsewhere | Fault::Retired) => false,
             Err(fault) => {
                 tracing::warn!(ghost = %self.user, "upkeep failed: {fault}");
                 needs_reopening(&fault)
@@ -249,7 +252,7 @@ impl Owner {
     }
 
     /// The ghost, brought up first if need be.
-    async fn ghost(&mut self) -> Result<&mut Ghost, Fault> {
+    async fn ghost(&mut self, may_revive: bool) -> Result<&mut Ghost, Fault> {
         let absences = self.surroundings.store.liveness().map_or(0, |liveness| liveness.roll().borrow().absences);
         // Another sidecar may have had it meanwhile.
         if std::mem::replace(&mut self.absences, absences) != absences {
@@ -257,19 +260,19 @@ impl Owner {
         }
         let ghost = match self.ghost.take() {
             Some(ghost) => ghost,
-            None => Box::new(Box::pin(self.provision()).await?),
+            None => Box::new(Box::pin(self.provision(may_revive)).await?),
         };
         Ok(self.ghost.insert(ghost))
     }
 
-    async fn provision(&mut self) -> Result<Ghost, Fault> {
+    async fn provision(&mut self, may_revive: bool) -> Result<Ghost, Fault> {
         if let Condition::Stopped(reason) = &*self.report.borrow()
             && self.checked_at.elapsed() < RECHECK_STOPPED
         {
             return Err(Fault::Stopped(reason.clone()));
         }
         self.checked_at = Instant::now();
-        let ghost = Ghost::provision(self.surroundings.clone(), &self.user).await;
+        let ghost = Ghost::provision(self.surroundings.clone(), &self.user, may_revive).await;
         let condition = match &ghost {
             Ok(_) => Condition::Published,
             Err(Fault::Stopped(reason)) => {

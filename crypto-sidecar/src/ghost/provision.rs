@@ -5,8 +5,8 @@ use std::sync::Arc;
 use matrix_sdk_crypto::{OlmMachine, store::CryptoStore};
 use ruma::{DeviceId, UserId};
 
-use super::{Ghost, Surroundings, identity::Published};
-use crate::{fault::Fault, homeserver::Homeserver, store::GhostStore};
+use super::{Ghost, Surroundings, identity::Published, recovery::revive};
+use crate::{fault::Fault, homeserver::{Homeserver, Witness}, store::GhostStore};
 
 /// In the store: why the ghost is stopped, where a look at the homeserver would not show it.
 pub const STOPPED: &str = "sotto.stopped";
@@ -18,16 +18,38 @@ impl Surroundings {
 }
 
 impl Ghost {
-    pub async fn provision(surroundings: Arc<Surroundings>, user: &UserId) -> Result<Self, Fault> {
+    /// A retired ghost comes back only if it `may_revive`.
+    pub async fn provision(surroundings: Arc<Surroundings>, user: &UserId, may_revive: bool) -> Result<Self, Fault> {
         let store = surroundings.lease(user).await?;
+        let as_user = Homeserver::new(&surroundings.transport, user);
         // An upload overwrites identity keys without a check, so look first.
-        let published = Published::query(&Homeserver::new(&surroundings.transport, user), user).await?;
+        let (published, witness) = tokio::try_join!(Published::query(&as_user, user), async { Ok(as_user.witness().await?) })?;
+        let mut ghost = match (witness.is_retired, store.lineage().await?.needs_new_device) {
+            (true, _) if may_revive => revive(&surroundings, user).await?,
+            (true, _) => return Err(Fault::Retired),
+            (false, true) => Self::with_new_device(surroundings, user, store).await?,
+            (false, false) => Self::resume(surroundings, user, store, published, &witness).await?,
+        };
+        ghost.chores.secure_soon();
+        Ok(ghost)
+    }
+
+    async fn resume(
+        surroundings: Arc<Surroundings>,
+        user: &UserId,
+        store: GhostStore,
+        published: Published,
+        witness: &Witness,
+    ) -> Result<Self, Fault> {
         let mut ghost = Self::load(surroundings, user, store, published.is_empty()).await?;
         if let Some(Some(how)) = ghost.machine.store().get_value::<Option<String>>(STOPPED).await? {
             return Err(stopped(user, &how));
         }
+        if ghost.is_rolled_back(witness).await? {
+            ghost.give_up_device(published, witness).await?;
+            return Self::with_new_device(ghost.surroundings, user, ghost.store).await;
+        }
         ghost.reconcile(published).await?;
-        ghost.chores.secure_soon();
         Ok(ghost)
     }
 

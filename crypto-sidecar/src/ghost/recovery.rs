@@ -1,4 +1,4 @@
-//! The two ways back for a stopped ghost: the same identity from the recovery key, or a new one.
+//! A ghost starts over: under the same identity from the recovery key, under a new one, or after its retirement.
 
 use std::sync::Arc;
 
@@ -7,22 +7,23 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use matrix_sdk_crypto::{
     olm::ExportedRoomKey,
     secret_storage::AesHmacSha2EncryptedData,
-    store::{CryptoStore, types::BackupDecryptionKey},
+    store::{CryptoStore, types::{BackupDecryptionKey, Changes}},
     types::{CrossSigningSecrets, SecretsBundle},
     vodozemac::Ed25519SecretKey,
 };
 use ruma::{UserId, api::client::backup::KeyBackupData, serde::Raw};
 use secrecy::zeroize::Zeroizing;
 use serde::Deserialize;
+use sotto_common::homeserver;
 use tokio::task::spawn_blocking;
 
 use super::{
     Ghost, Surroundings,
     backup::{DEFAULT_KEY, SECRETS},
     identity::Published,
-    provision::STOPPED,
+    provision::{STOPPED, stopped},
 };
-use crate::{fault::Fault, homeserver::Homeserver};
+use crate::{fault::Fault, homeserver::{Homeserver, Witness}, store::GhostStore};
 
 const KEYS_PER_IMPORT: usize = 2_000;
 
@@ -48,31 +49,66 @@ pub async fn recover(
              `as_token`, replace that, and run `sotto-crypto reset`"
         );
     }
-    match Ghost::provision(surroundings.clone(), user).await {
-        Ok(_) => return Ok(Recovered::NotNeeded),
+    match Ghost::provision(surroundings.clone(), user, false).await {
+        Ok(_) | Err(Fault::Retired) => return Ok(Recovered::NotNeeded),
         Err(Fault::Stopped(_) | Fault::Store(_)) => {}
         Err(fault) => return Err(fault.into()),
     }
-    let earlier_stores = surroundings.store.set_aside(user).await?;
+    let ghost = rebuild(surroundings, user, (cross_signing, backup_key), progress).await?;
+    Ok(Recovered::WithRoomKeys(ghost.machine.backup_machine().room_key_counts().await?.total))
+}
 
+async fn rebuild(
+    surroundings: &Arc<Surroundings>,
+    user: &UserId,
+    (cross_signing, backup_key): (CrossSigningSecrets, BackupDecryptionKey),
+    progress: impl Fn(usize, usize),
+) -> Result<Ghost, Fault> {
+    let earlier_stores = surroundings.store.set_aside(user).await?;
     let mut ghost = Ghost::load(surroundings.clone(), user, surroundings.lease(user).await?, true).await?;
     let store = ghost.machine.store().clone();
     store.set_value(STOPPED, &Some("is halfway through a recovery")).await?;
-    // They may hold keys that never reached the backup.
+    let mut copied = Vec::new();
     for earlier in earlier_stores {
-        let mut keys = Vec::new();
-        for session in earlier.get_inbound_group_sessions().await.unwrap_or_default() {
-            keys.push(session.export().await);
+        if ghost.inherit_from(&earlier).await? {
+            copied.push(earlier);
         }
-        store.import_room_keys(keys, None, |_, _| {}).await?;
     }
-    store.import_secrets_bundle(&SecretsBundle { cross_signing, backup: None }).await?;
+    let imported = store.import_secrets_bundle(&SecretsBundle { cross_signing, backup: None }).await;
+    imported.map_err(|_| Fault::Store("the cross-signing keys cannot be imported".into()))?;
     ghost.machine.backup_machine().save_decryption_key(Some(backup_key.clone()), None).await?;
     ghost.publish().await?;
     ghost.restore_room_keys(&backup_key, progress).await?;
-    Homeserver::new(&surroundings.transport, user).delete_devices_but(Some(ghost.machine.device_id())).await?;
+    ghost.delete_other_devices().await?;
     store.set_value(STOPPED, &None::<&str>).await?;
-    Ok(Recovered::WithRoomKeys(ghost.machine.backup_machine().room_key_counts().await?.total))
+    for earlier in copied {
+        surroundings.store.delete_set_aside(earlier).await?;
+    }
+    Ok(ghost)
+}
+
+/// Deletes the ghost's devices and room keys. Its identity stays in secret storage, in case its agent is added again.
+pub async fn retire(surroundings: &Surroundings, user: &UserId) -> Result<(), Fault> {
+    surroundings.lease(user).await?;
+    let homeserver = Homeserver::new(&surroundings.transport, user);
+    // A ghost that never had an identity has none to come back to.
+    if !homeserver.account_data(DEFAULT_KEY).await?.is_null() {
+        homeserver.set_witness(&Witness { is_retired: true, ..homeserver.witness().await? }).await?;
+    }
+    surroundings.roster.remove(user).await?;
+    homeserver.delete_devices_but(None).await?;
+    homeserver.delete_backups().await?;
+    Ok(surroundings.store.delete(user).await?)
+}
+
+/// Gives a retired ghost its identity back, on a new device and with no room keys.
+pub(super) async fn revive(surroundings: &Arc<Surroundings>, user: &UserId) -> Result<Ghost, Fault> {
+    let secrets = read_secrets(surroundings, user).await.map_err(|error| match error.downcast::<homeserver::Error>() {
+        Ok(error) => error.into(),
+        Err(_) => stopped(user, "was retired under another recovery key"),
+    })?;
+    surroundings.store.delete(user).await?;
+    rebuild(surroundings, user, secrets, |_, _| {}).await
 }
 
 /// Gives the ghost a new identity and a new device. If it is interrupted, the ghost stays stopped.
@@ -108,8 +144,25 @@ async fn read_secrets(
 }
 
 impl Ghost {
+    /// Copies the room keys, which may never have reached the backup, and people's identities. Returns whether all
+    /// of both could be read.
+    async fn inherit_from(&self, earlier: &GhostStore) -> Result<bool, Fault> {
+        let (sessions, identities) = (earlier.get_inbound_group_sessions().await, earlier.identities().await);
+        let is_whole = sessions.is_ok() && identities.is_ok();
+        let mut keys = Vec::new();
+        for session in sessions.unwrap_or_default() {
+            keys.push(session.export().await);
+        }
+        self.machine.store().import_room_keys(keys, None, |_, _| {}).await?;
+        let mut changes = Changes::default();
+        changes.identities.new = identities.unwrap_or_default();
+        changes.identities.new.retain(|identity| identity.user_id() != self.machine.user_id());
+        self.store.save_changes(changes).await?;
+        Ok(is_whole)
+    }
+
     /// They are marked as imported, which is what keeps them from authorising anything.
-    async fn restore_room_keys(&self, key: &BackupDecryptionKey, progress: impl Fn(usize, usize)) -> Result<()> {
+    pub async fn restore_room_keys(&self, key: &BackupDecryptionKey, progress: impl Fn(usize, usize)) -> Result<(), Fault> {
         let public_key = key.megolm_v1_public_key().to_base64();
         let Some(backup) = self.homeserver.latest_backup().await?.filter(|backup| backup.has_key(&public_key)) else {
             return Ok(());
@@ -129,7 +182,7 @@ impl Ghost {
             spawn_blocking(|| (batch.len(), batch.into_iter().filter_map(open).collect()))
         };
         let mut batches = stream::iter(stored).chunks(KEYS_PER_IMPORT).map(open).buffered(2);
-        while let Some((size, opened)) = batches.try_next().await? {
+        while let Some((size, opened)) = batches.try_next().await.map_err(|_| Fault::Busy)? {
             self.machine.store().import_room_keys(opened, Some(&backup.version), |_, _| {}).await?;
             done += size;
             progress(done, total);

@@ -2,11 +2,8 @@
 
 use std::{collections::HashMap, time::Duration};
 
-use matrix_sdk_crypto::{CollectStrategy, store::CryptoStore, types::requests::ToDeviceRequest};
-use ruma::{
-    OneTimeKeyAlgorithm, OwnedUserId, TransactionId, UserId, api::client::keys::claim_keys, events::AnyToDeviceEvent,
-    serde::Raw,
-};
+use matrix_sdk_crypto::{CollectStrategy, types::requests::ToDeviceRequest};
+use ruma::{OwnedUserId, TransactionId, events::AnyToDeviceEvent, serde::Raw};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::Instant;
@@ -59,7 +56,7 @@ impl Ghost {
             repairs.has_stray_keys |= content.ciphertext.values().any(|message| message.r#type == 0);
             repairs.begun.insert(device.clone(), Instant::now());
             repairs.waiting.push(device);
-            self.chores.back_up_soon();
+            self.chores.soon();
         }
     }
 
@@ -93,38 +90,8 @@ impl Ghost {
         Ok(())
     }
 
-    /// Opens a new Olm session with each device whose latest is from before a restore. The machine sends on the newest.
-    /// Returns the homeservers that did not answer.
-    pub async fn replace_restored_sessions(&self, users: &[&UserId]) -> Result<Vec<String>, Fault> {
-        let Some(restored_at) = self.surroundings.store.restored_at else { return Ok(Vec::new()) };
-        let mut wanted = claim_keys::v3::Request::new(Default::default());
-        for user in users {
-            for (id, device) in self.store.get_user_devices(user).await? {
-                let key = device.curve25519_key().map(|key| key.to_base64()).unwrap_or_default();
-                if self
-                    .store
-                    .get_sessions(&key)
-                    .await?
-                    .is_some_and(|all| all.iter().all(|session| session.creation_time < restored_at))
-                {
-                    wanted
-                        .one_time_keys
-                        .entry((*user).to_owned())
-                        .or_default()
-                        .insert(id, OneTimeKeyAlgorithm::SignedCurve25519);
-                }
-            }
-        }
-        if wanted.one_time_keys.is_empty() {
-            return Ok(Vec::new());
-        }
-        let claimed = self.homeserver.claim_keys(&wanted).await?;
-        self.machine.mark_request_as_sent(&TransactionId::new(), &claimed).await?;
-        Ok(claimed.failures.into_keys().collect())
-    }
-
     /// Claims the ghost's own one-time keys, which is the only way to take them off the homeserver.
-    pub async fn withdraw_one_time_keys(&self) -> Result<(), Fault> {
+    async fn withdraw_one_time_keys(&self) -> Result<(), Fault> {
         let (user, device) = (self.machine.user_id(), self.machine.device_id());
         for _ in 0..MAX_KEYS_WITHDRAWN {
             let claimed = self.homeserver.claim_key(user, device).await?.one_time_keys;

@@ -1,14 +1,15 @@
 //! Encrypts events for whoever is in the room now.
 
-use std::{collections::HashMap, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use matrix_sdk_crypto::{EncryptionSettings, MegolmError};
+use matrix_sdk_crypto::{EncryptionSettings, MegolmError, types::requests::ToDeviceRequest};
 use ruma::{
     OwnedRoomId, OwnedUserId, RoomId, UserId,
     api::client::to_device::send_event_to_device::v3 as to_device,
     events::{AnyMessageLikeEventContent, room::history_visibility::HistoryVisibility},
     serde::Raw,
 };
+use serde_json::value::RawValue;
 use sotto_proto::SealResponse;
 use tokio::time::Instant;
 
@@ -67,22 +68,32 @@ impl Ghost {
         let (recipients, settings) = self.recipients(&event.audience, asked).await?;
         self.rooms.peek_mut(room).into_iter().for_each(|room| room.reads_since_a_seal = 0);
         // Always, and last: the machine panics if it has to encrypt with a session that is spent.
-        for share in self.machine.share_room_key(room, recipients.iter().map(AsRef::as_ref), settings).await? {
-            self.chores.back_up_soon();
+        let shares = self.machine.share_room_key(room, recipients.iter().map(AsRef::as_ref), settings).await?;
+        self.send_shares(shares).await?;
+        let sealed = self.encrypt(room, &event.event_type, &event.content).await?;
+        Ok(SealResponse { content: sealed.get().into(), device_id: self.machine.device_id().into() })
+    }
+
+    pub async fn send_shares(&mut self, shares: Vec<Arc<ToDeviceRequest>>) -> Result<(), Fault> {
+        for share in shares {
+            self.chores.soon();
+            self.chores.advance_generation_now();
             self.homeserver.send_to_device(&share).await?;
             self.machine.mark_request_as_sent(&share.txn_id, &to_device::Response::new()).await?;
         }
+        Ok(())
+    }
+
+    /// The room's key must just have been shared.
+    pub async fn encrypt(&self, room: &RoomId, event_type: &str, content: &Raw<AnyMessageLikeEventContent>) -> Result<Box<RawValue>, Fault> {
         // The machine stores the session after each use, but a stored one is never resumed.
         self.store.hold_back().await;
-        let sealed = self.machine.encrypt_room_event_raw(room, &event.event_type, &event.content).await;
+        let sealed = self.machine.encrypt_room_event_raw(room, event_type, content).await;
         self.store.commit_if_shared().await?;
         match sealed {
-            Ok(sealed) => Ok(SealResponse {
-                content: sealed.content.json().get().into(),
-                device_id: self.machine.device_id().into(),
-            }),
+            Ok(sealed) => Ok(sealed.content.into_json()),
             Err(MegolmError::Store(error)) => Err(error.into()),
-            Err(_) => Err(Fault::Store("a Megolm operation did not complete".into()).into()),
+            Err(_) => Err(Fault::Store("a Megolm operation did not complete".into())),
         }
     }
 
@@ -153,18 +164,13 @@ impl Ghost {
         }
 
         // Sync does not report the device changes of someone who is, or until now was, only invited.
-        let mut newcomers = Vec::new();
         for member in &members {
             let known_event = previous.and_then(|room| room.recipients.get(&member.user));
             let unreported = is_invited(member) || known_event != Some(&member.event_id);
-            newcomers.extend(unreported.then_some(&*member.user));
             if unreported && !asked.answered.contains(&member.user) {
                 self.devices.require_query_since(&member.user, read_at);
             }
         }
-        let unreachable = self.replace_restored_sessions(&newcomers).await?;
-        // As anyone with no usable session, they get no key now. The next read tries again.
-        members.retain(|member| !unreachable.iter().any(|server| server == member.user.server_name()));
         let users: Vec<&UserId> = members.iter().map(|member| &*member.user).collect();
         self.need_devices(&users, asked).await?;
         self.need_sessions(&users, asked).await?;

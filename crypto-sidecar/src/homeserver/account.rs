@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use http::Method;
 use matrix_sdk_crypto::types::{RoomKeyBackupInfo, requests::KeysBackupRequest};
 use ruma::{
-    OwnedRoomId, OwnedUserId, UInt, UserId,
+    OwnedDeviceId, OwnedRoomId, OwnedUserId, UInt, UserId,
     api::client::backup::{RoomKeyBackup, add_backup_keys::v3 as add},
 };
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sotto_common::{
     body::read_capped,
@@ -21,6 +21,18 @@ use super::{CLIENT, Homeserver};
 /// About a million room keys.
 const MAX_BACKUP_BYTES: usize = 1 << 30;
 const ROSTER: &str = "sotto.ghosts";
+const WITNESS: &str = "sotto.store";
+/// A ghost makes a new one only when the homeserver has lost or replaced its own.
+const MAX_BACKUP_VERSIONS: usize = 100;
+
+/// What the homeserver has last been told of a ghost's key store.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Witness {
+    pub generation: u64,
+    pub device_id: Option<OwnedDeviceId>,
+    pub is_retired: bool,
+}
 
 #[derive(Deserialize)]
 pub struct Backup {
@@ -40,26 +52,42 @@ impl Backup {
 impl Homeserver {
     /// Null if there is none.
     pub async fn account_data(&self, name: &str) -> Result<Value, Error> {
-        let request = self.request(Method::GET, CLIENT, &["user", self.user.as_str(), "account_data", name]);
+        let request = self.user_request(Method::GET, CLIENT, &["user", self.user.as_str(), "account_data", name]);
         Ok(found(json(request).await)?.unwrap_or_default())
     }
 
     pub async fn set_account_data(&self, name: &str, content: &Value) -> Result<(), Error> {
-        bytes(self.request(Method::PUT, CLIENT, &["user", self.user.as_str(), "account_data", name]).json(content))
+        bytes(self.user_request(Method::PUT, CLIENT, &["user", self.user.as_str(), "account_data", name]).json(content))
             .await
             .map(drop)
     }
 
+    pub async fn witness(&self) -> Result<Witness, Error> {
+        Ok(Witness::deserialize(self.account_data(WITNESS).await?).unwrap_or_default())
+    }
+
+    pub async fn set_witness(&self, witness: &Witness) -> Result<(), Error> {
+        self.set_account_data(WITNESS, &json!(witness)).await
+    }
+
+    pub async fn delete_backups(&self) -> Result<(), Error> {
+        for _ in 0..MAX_BACKUP_VERSIONS {
+            let Some(Backup { version, .. }) = self.latest_backup().await? else { break };
+            bytes(self.user_request(Method::DELETE, CLIENT, &["room_keys", "version", &version])).await?;
+        }
+        Ok(())
+    }
+
     pub async fn latest_backup(&self) -> Result<Option<Backup>, Error> {
-        found(json(self.request(Method::GET, CLIENT, &["room_keys", "version"])).await)
+        found(json(self.user_request(Method::GET, CLIENT, &["room_keys", "version"])).await)
     }
 
     pub async fn create_backup(&self, info: &RoomKeyBackupInfo) -> Result<Backup, Error> {
-        json(self.request(Method::POST, CLIENT, &["room_keys", "version"]).json(info)).await
+        json(self.user_request(Method::POST, CLIENT, &["room_keys", "version"]).json(info)).await
     }
 
     pub async fn back_up(&self, keys: &KeysBackupRequest) -> Result<add::Response, Error> {
-        let request = self.request(Method::PUT, CLIENT, &["room_keys", "keys"]).query(&[("version", &keys.version)]);
+        let request = self.user_request(Method::PUT, CLIENT, &["room_keys", "keys"]).query(&[("version", &keys.version)]);
         bytes(request.json(&json!({ "rooms": keys.rooms }))).await.map(|_| add::Response::new(String::new(), UInt::MIN))
     }
 
@@ -68,7 +96,7 @@ impl Homeserver {
         struct Keys {
             rooms: BTreeMap<OwnedRoomId, RoomKeyBackup>,
         }
-        let request = self.request(Method::GET, CLIENT, &["room_keys", "keys"]).query(&[("version", &backup.version)]);
+        let request = self.user_request(Method::GET, CLIENT, &["room_keys", "keys"]).query(&[("version", &backup.version)]);
         let body =
             read_capped(send(request.timeout(std::time::Duration::from_mins(10))).await?, MAX_BACKUP_BYTES).await?;
         serde_json::from_slice(&body).map(|keys: Keys| keys.rooms).map_err(|_| Error::Malformed)
@@ -91,9 +119,18 @@ impl Roster {
     }
 
     pub async fn add(&self, ghost: &UserId) -> Result<(), Error> {
+        self.change(|ghosts| ghosts.insert(ghost.to_owned())).await
+    }
+
+    pub async fn remove(&self, ghost: &UserId) -> Result<(), Error> {
+        self.change(|ghosts| ghosts.remove(ghost)).await
+    }
+
+    /// `change` returns whether it has changed anything.
+    async fn change(&self, change: impl FnOnce(&mut BTreeSet<OwnedUserId>) -> bool) -> Result<(), Error> {
         let _alone = self.writing.lock().await;
         let (keeper, mut ghosts) = self.read().await?;
-        if ghosts.insert(ghost.to_owned()) {
+        if change(&mut ghosts) {
             keeper.set_account_data(ROSTER, &json!({ "ghosts": ghosts })).await
         } else {
             Ok(())

@@ -13,6 +13,8 @@ use ruma::{
             upload_signatures::v3 as signatures,
         },
     },
+    serde::Raw,
+    to_device::DeviceIdOrAllDevices,
 };
 use serde_json::{Value, json};
 use sotto_common::homeserver::{Error, bytes};
@@ -64,6 +66,12 @@ impl Homeserver {
     pub async fn send_to_device(&self, messages: &ToDeviceRequest) -> Result<(), Error> {
         let path = ["sendToDevice", &messages.event_type.to_string(), messages.txn_id.as_str()];
         bytes(self.request(Method::PUT, CLIENT, &path).json(&json!({ "messages": messages.messages }))).await.map(drop)
+    }
+
+    /// Sends one unencrypted to-device event.
+    pub async fn send_plain(&self, user: &UserId, device: DeviceIdOrAllDevices, event_type: &str, content: &Value) -> Result<(), Error> {
+        let content = Raw::new(content).map_err(|_| Error::Malformed)?.cast_unchecked();
+        self.send_to_device(&ToDeviceRequest::new(user, device, event_type, content)).await
     }
 
     async fn post<R: IncomingResponse>(&self, path: &[&str], body: &Value) -> Result<R, Error> {

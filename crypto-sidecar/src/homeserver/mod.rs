@@ -5,14 +5,14 @@ mod keys;
 mod rooms;
 mod sync;
 
-pub use account::Roster;
+pub use account::{Roster, Witness};
 use http::Method;
 pub use rooms::{Member, Membership};
 use ruma::{DeviceId, OwnedDeviceId, OwnedUserId, UserId};
 use serde::Deserialize;
 use serde_json::json;
-use sotto_common::homeserver::{Error, Transport, bytes, json};
-pub use sync::{SyncCursor, Synced};
+use sotto_common::homeserver::{Error, Transport, bytes, found, json};
+pub use sync::{E2ee, SyncCursor, Synced};
 
 const CLIENT: &str = "client/v3";
 
@@ -51,9 +51,11 @@ impl Homeserver {
         }
 
         let Devices { devices } = json(self.request(Method::GET, CLIENT, &["devices"])).await?;
-        let ids: Vec<_> =
-            devices.into_iter().filter_map(|device| device.device_id).filter(|id| Some(&**id) != kept).collect();
-        bytes(self.request(Method::POST, CLIENT, &["delete_devices"]).json(&json!({ "devices": ids }))).await.map(drop)
+        // One by one, since `/delete_devices` does not exist under the Matrix Authentication Service.
+        for device in devices.into_iter().filter_map(|device| device.device_id).filter(|id| Some(&**id) != kept) {
+            found(bytes(self.request(Method::DELETE, CLIENT, &["devices", device.as_str()]).json(&json!({}))).await)?;
+        }
+        Ok(())
     }
 
     /// An older homeserver silently ignores the device that a request names.
@@ -62,8 +64,13 @@ impl Homeserver {
         Ok(seen.device_id == self.device)
     }
 
+    /// For what needs no device. A refusal then cannot be about the device, whatever code the homeserver gives that.
+    fn user_request(&self, method: Method, api: &str, path: &[&str]) -> reqwest::RequestBuilder {
+        self.transport.request(method, api, path).query(&[("user_id", &self.user)])
+    }
+
     fn request(&self, method: Method, api: &str, path: &[&str]) -> reqwest::RequestBuilder {
-        let request = self.transport.request(method, api, path).query(&[("user_id", &self.user)]);
+        let request = self.user_request(method, api, path);
         match &self.device {
             Some(device) => request.query(&[("device_id", device)]),
             None => request,

@@ -3,12 +3,12 @@
 use http::Method;
 use ruma::{
     OwnedEventId, OwnedRoomId, OwnedUserId, RoomId, TransactionId, UserId,
-    events::{AnyMessageLikeEvent, MessageLikeEventContent},
+    events::AnyMessageLikeEvent,
     serde::Raw,
 };
 use serde::Deserialize;
-use serde_json::{Value, json};
-use sotto_common::homeserver::{Error, bytes, found, json};
+use serde_json::{Value, json, value::RawValue};
+use sotto_common::{homeserver::{Error, bytes, found, json}, namespace::VERIFICATION_ROOM_KEY};
 
 use super::{CLIENT, Homeserver};
 
@@ -45,7 +45,7 @@ impl Homeserver {
             membership: Membership,
         }
 
-        let request = self.request(Method::GET, CLIENT, &["rooms", room.as_str(), "members"]);
+        let request = self.user_request(Method::GET, CLIENT, &["rooms", room.as_str(), "members"]);
         let Members { chunk } = json(request.query(&[("not_membership", "leave")])).await?;
         let present = chunk.into_iter().filter(|event| event.content.membership != Membership::Other);
         let member = |Event { event_id, state_key, content }| {
@@ -54,51 +54,47 @@ impl Homeserver {
         Ok(present.filter_map(member).collect())
     }
 
-    /// A chat of two, in which only the ghost has power.
-    pub async fn create_chat(&self, user: &UserId) -> Result<OwnedRoomId, Error> {
+    /// An encrypted chat of two, in which only the ghost has power.
+    pub async fn create_verification_room(&self, user: &UserId) -> Result<OwnedRoomId, Error> {
         #[derive(Deserialize)]
         struct Created {
             room_id: OwnedRoomId,
         }
-        let room = json!({ "preset": "private_chat", "is_direct": true, "invite": [user], "name": "Verification" });
-        Ok(json::<Created>(self.request(Method::POST, CLIENT, &["createRoom"]).json(&room)).await?.room_id)
+        let room = json!({
+            "preset": "private_chat", "is_direct": true, "invite": [user], "name": "Verification",
+            "creation_content": { VERIFICATION_ROOM_KEY: true },
+            "initial_state": [{ "type": "m.room.encryption", "content": { "algorithm": "m.megolm.v1.aes-sha2" } }],
+        });
+        Ok(json::<Created>(self.user_request(Method::POST, CLIENT, &["createRoom"]).json(&room)).await?.room_id)
     }
 
-    pub async fn send(&self, room: &RoomId, content: &impl MessageLikeEventContent) -> Result<OwnedEventId, Error> {
+    pub async fn send_encrypted(&self, room: &RoomId, content: &RawValue) -> Result<OwnedEventId, Error> {
         #[derive(Deserialize)]
         struct Sent {
             event_id: OwnedEventId,
         }
-        let (event_type, transaction) = (content.event_type().to_string(), TransactionId::new());
-        let request =
-            self.request(Method::PUT, CLIENT, &["rooms", room.as_str(), "send", &event_type, transaction.as_str()]);
-        Ok(json::<Sent>(request.json(content)).await?.event_id)
+        let transaction = TransactionId::new();
+        let path = ["rooms", room.as_str(), "send", "m.room.encrypted", transaction.as_str()];
+        Ok(json::<Sent>(self.request(Method::PUT, CLIENT, &path).json(content)).await?.event_id)
     }
 
-    /// The next events of the room, from its start if there is no cursor, and the cursor after them.
-    pub async fn events_after(
-        &self,
-        room: &RoomId,
-        cursor: Option<&str>,
-    ) -> Result<(Vec<AnyMessageLikeEvent>, Option<String>), Error> {
+    /// Newest first.
+    pub async fn latest_events(&self, room: &RoomId) -> Result<Vec<Raw<AnyMessageLikeEvent>>, Error> {
         #[derive(Deserialize)]
         struct Page {
             chunk: Vec<Raw<AnyMessageLikeEvent>>,
-            end: Option<String>,
         }
-        let request = self.request(Method::GET, CLIENT, &["rooms", room.as_str(), "messages"]);
-        let Page { chunk, end } =
-            json(request.query(&[("dir", Some("f")), ("limit", Some("100")), ("from", cursor)])).await?;
-        Ok((chunk.iter().filter_map(|event| event.deserialize().ok()).collect(), end))
+        let request = self.user_request(Method::GET, CLIENT, &["rooms", room.as_str(), "messages"]);
+        Ok(json::<Page>(request.query(&[("dir", "b"), ("limit", "100")])).await?.chunk)
     }
 
     pub async fn leave(&self, room: &RoomId) -> Result<(), Error> {
-        bytes(self.request(Method::POST, CLIENT, &["rooms", room.as_str(), "leave"]).json(&json!({}))).await.map(drop)
+        bytes(self.user_request(Method::POST, CLIENT, &["rooms", room.as_str(), "leave"]).json(&json!({}))).await.map(drop)
     }
 
     /// The content of a state event, or null if the room has none.
     pub async fn state(&self, room: &RoomId, event_type: &str) -> Result<Value, Error> {
-        let request = self.request(Method::GET, CLIENT, &["rooms", room.as_str(), "state", event_type, ""]);
+        let request = self.user_request(Method::GET, CLIENT, &["rooms", room.as_str(), "state", event_type, ""]);
         Ok(found(json(request).await)?.unwrap_or_default())
     }
 }

@@ -48,8 +48,9 @@ pub struct ToDevice {
 #[serde(default)]
 pub struct E2ee {
     pub device_lists: DeviceLists,
+    /// These two may be left out while they are unchanged.
     pub device_one_time_keys_count: BTreeMap<OneTimeKeyAlgorithm, UInt>,
-    pub device_unused_fallback_key_types: Vec<OneTimeKeyAlgorithm>,
+    pub device_unused_fallback_key_types: Option<Vec<OneTimeKeyAlgorithm>>,
 }
 
 /// Plain strings, so that one odd user ID cannot fail every sync.

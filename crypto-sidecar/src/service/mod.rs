@@ -41,7 +41,7 @@ use triggers::Triggers;
 
 use crate::{
     fault::Fault,
-    ghost::{Audience, Handle, OpenOptions, Opening, Purpose, SealEvent, Surroundings},
+    ghost::{self, Audience, Handle, OpenOptions, Opening, Purpose, SealEvent, Surroundings},
 };
 
 const LONGEST_WATCH: Duration = Duration::from_secs(600);
@@ -115,6 +115,12 @@ impl Crypto for Service {
         Ok(Response::new(proto::ProvisionResponse { device_id: device.into() }))
     }
 
+    async fn retire(&self, request: Request<proto::RetireRequest>) -> Reply<proto::RetireResponse> {
+        let user = self.registry.unload(&request.get_ref().ghost).await?;
+        self.on("retire", request.metadata().as_ref(), ghost::retire(&self.registry.surroundings, &user)).await?;
+        Ok(Response::new(proto::RetireResponse {}))
+    }
+
     async fn peek(&self, request: Request<proto::PeekRequest>) -> Reply<proto::PeekResponse> {
         let (metadata, _, proto::PeekRequest { opener, events }) = request.into_parts();
         if events.len() > MAX_EVENTS_PER_PEEK {
@@ -166,6 +172,12 @@ impl Crypto for Service {
 
     async fn status(&self, _: Request<proto::StatusRequest>) -> Reply<proto::StatusResponse> {
         Ok(Response::new(self.registry.status()))
+    }
+
+    async fn changed_settings(&self, _: Request<proto::ChangedSettingsRequest>) -> Reply<proto::ChangedSettingsResponse> {
+        let keys = self.registry.surroundings.config.changed_keys();
+        let keys = keys.map_err(|_| Status::failed_precondition("its settings file is not valid"))?;
+        Ok(Response::new(proto::ChangedSettingsResponse { keys }))
     }
 }
 
@@ -226,7 +238,7 @@ impl From<Fault> for Status {
         let message = fault.to_string();
         match fault {
             Fault::Stopped(_) => Self::failed_precondition(message),
-            Fault::NotInRoom => Self::permission_denied(message),
+            Fault::NotInRoom | Fault::Retired => Self::permission_denied(message),
             Fault::Homeserver(error) => {
                 let mut status = Self::unavailable(message);
                 if let Some(wait) = error.retry_after() {
@@ -237,7 +249,7 @@ impl From<Fault> for Status {
             Fault::Interrupted(_) | Fault::Elsewhere => Self::aborted(message),
             Fault::Store(_) => Self::data_loss(message),
             Fault::Refused(_) => Self::invalid_argument(message),
-            Fault::Busy => Self::unavailable(message),
+            Fault::Busy | Fault::Outdated(_) => Self::unavailable(message),
         }
     }
 }

@@ -30,15 +30,29 @@ impl Registry {
         Self { surroundings, owners: Mutex::new(Some(Owners::new())) }
     }
 
-    pub fn ghost(&self, user: &str) -> Result<Handle, Status> {
-        let user = UserId::parse(user)
+    /// Ends the ghost's owner, once that has finished what it is doing.
+    pub async fn unload(&self, user: &str) -> Result<OwnedUserId, Status> {
+        let user = self.parse(user)?;
+        let task = self.owners().as_mut().and_then(|owners| owners.remove(&user)).map(|(_, task)| task);
+        if let Some(task) = task {
+            let _ = task.await;
+        }
+        Ok(user)
+    }
+
+    fn parse(&self, user: &str) -> Result<OwnedUserId, Status> {
+        UserId::parse(user)
             .ok()
             .filter(|_| self.surroundings.config.shared.namespace.contains(user))
             .ok_or_else(|| {
                 Status::failed_precondition(format!(
                     "{user} is no ghost here; give both settings files the same `server_name` and `ghost_prefix`"
                 ))
-            })?;
+            })
+    }
+
+    pub fn ghost(&self, user: &str) -> Result<Handle, Status> {
+        let user = self.parse(user)?;
         let mut owners = self.owners();
         let owners = owners.as_mut().ok_or_else(|| Status::unavailable("the sidecar is stopping"))?;
         match owners.get(&user) {

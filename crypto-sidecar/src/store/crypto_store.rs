@@ -35,7 +35,7 @@ use tokio::sync::Mutex;
 
 use super::records::{Kind, Name, Records, RoomKeys};
 
-const ACCOUNT: Name = Name(Kind::Own, "", "account");
+pub(super) const ACCOUNT: Name = Name(Kind::Own, "", "account");
 const IDENTITY: Name = Name(Kind::Own, "", "identity");
 const BACKUP_KEY: Name = Name(Kind::Own, "", "backup key");
 const BACKUP_VERSION: Name = Name(Kind::Own, "", "backup version");
@@ -50,8 +50,8 @@ type Devices = HashMap<OwnedDeviceId, DeviceData>;
 pub struct GhostStore(Arc<(Mutex<State>, OnceLock<StaticAccountData>)>);
 
 /// The lease makes this the only writer, so what it has read stays true until it writes.
-struct State {
-    records: Records,
+pub(super) struct State {
+    pub records: Records,
     is_holding_back: bool,
     room_keys: LruCache<String, InboundGroupSession>,
     devices: LruCache<OwnedUserId, Arc<Devices>>,
@@ -101,19 +101,19 @@ impl GhostStore {
         self.0.1.get().cloned()
     }
 
-    async fn state(&self) -> tokio::sync::MutexGuard<'_, State> {
+    pub(super) async fn state(&self) -> tokio::sync::MutexGuard<'_, State> {
         self.0.0.lock().await
     }
 
-    async fn get<T: DeserializeOwned>(&self, name: Name<'_>) -> Result<Option<T>> {
+    pub(super) async fn get<T: DeserializeOwned>(&self, name: Name<'_>) -> Result<Option<T>> {
         self.state().await.records.get(name).await
     }
 
-    async fn list<T: DeserializeOwned>(&self, kind: Kind, parent: &str) -> Result<Vec<T>> {
+    pub(super) async fn list<T: DeserializeOwned>(&self, kind: Kind, parent: &str) -> Result<Vec<T>> {
         self.state().await.records.list(kind, parent).await
     }
 
-    async fn change(&self, change: impl FnOnce(&mut Records) -> Result<()>) -> Result<()> {
+    pub(super) async fn change(&self, change: impl FnOnce(&mut Records) -> Result<()>) -> Result<()> {
         let mut state = self.state().await;
         change(&mut state.records)?;
         state.save().await

@@ -1,6 +1,9 @@
 //! The key store: every ghost's records in one encrypted database, and the leases that give each one writer.
 
+mod backup;
+mod cipher;
 mod crypto_store;
+mod lineage;
 mod records;
 mod recovery_key;
 mod store_key;
@@ -10,8 +13,10 @@ mod tests;
 use std::{fs::File, path::Path, sync::Arc};
 
 use anyhow::{Result, ensure};
+pub use backup::Backup;
+use cipher::Cipher;
 pub use crypto_store::GhostStore;
-use matrix_sdk_store_encryption::StoreCipher;
+pub use lineage::Lineage;
 use records::Records;
 pub use recovery_key::RecoveryKey;
 use ruma::{SecondsSinceUnixEpoch, UserId};
@@ -19,7 +24,7 @@ use sotto_common::{
     files,
     sql::{self, ALIVE, Database, Durability, Liveness, Location, Locks, Schema},
 };
-pub use store_key::{create_store_key, rotate_store_key};
+pub use store_key::store_key;
 
 pub static SCHEMA: Schema = Schema {
     name: "key store",
@@ -42,7 +47,7 @@ pub struct KeyStore {
 
 struct Vault {
     database: Database,
-    cipher: StoreCipher,
+    cipher: Cipher,
 }
 
 impl KeyStore {
@@ -53,7 +58,7 @@ impl KeyStore {
             files::create_private_dir(&folder.join("store"))?;
         }
         let database = Database::open(location, &SCHEMA).await?;
-        let cipher = store_key::unlock(&database, folder).await?;
+        let cipher = store_key::unlock(&database, &store_key(folder)).await?;
         let restored_at =
             database.read(sql!("SELECT restored_at FROM sotto_key_store")).await?.pop().and_then(|(at,)| at);
         Ok(Self { vault: Arc::new(Vault { database, cipher }), restored_at, _lock: lock })
@@ -87,7 +92,7 @@ impl KeyStore {
         Ok(())
     }
 
-    /// Its Olm sessions may have gone further since the backup, and to send on one would use a message key again.
+    /// Has every ghost replace its device, whether or not the homeserver can tell that the store is old.
     pub async fn mark_restored(&self) -> sql::Result<()> {
         self.write(sql!("UPDATE sotto_key_store SET restored_at = $1", i64::from(SecondsSinceUnixEpoch::now().get())))
             .await
@@ -128,17 +133,20 @@ impl KeyStore {
     }
 
     /// Takes the ghost's store out of use, and returns every one of its stores that has been.
-    /// They are never deleted here, because one may hold the only copy of a key.
     pub async fn set_aside(&self, ghost: &UserId) -> sql::Result<Vec<GhostStore>> {
         let retire = "UPDATE sotto_devices SET set_aside = device, epoch = epoch + 1 WHERE ghost_mxid = $1";
         self.write(sql!(retire, ghost.as_str())).await?;
         self.views(sql!("SELECT device FROM sotto_devices WHERE ghost_mxid = $1", ghost.as_str())).await
     }
 
+    /// With every store of the ghost that has been set aside.
     pub async fn delete(&self, ghost: &UserId) -> sql::Result<()> {
-        self.write(sql!("DELETE FROM sotto_devices WHERE ghost_mxid = $1 AND set_aside = 0", ghost.as_str()))
-            .await
-            .map(drop)
+        self.erase(sql!("DELETE FROM sotto_devices WHERE ghost_mxid = $1", ghost.as_str())).await
+    }
+
+    pub async fn delete_set_aside(&self, store: GhostStore) -> sql::Result<()> {
+        let device = store.state().await.records.device;
+        self.erase(sql!("DELETE FROM sotto_devices WHERE device = $1 AND set_aside <> 0", device)).await
     }
 
     pub async fn close(&self) {
@@ -148,6 +156,11 @@ impl KeyStore {
     async fn views(&self, devices: sql::Sql) -> sql::Result<Vec<GhostStore>> {
         let view = |(device,)| GhostStore::new(Records::new(self.vault.clone(), device, 0));
         Ok(self.vault.database.read(devices).await?.into_iter().map(view).collect())
+    }
+
+    async fn erase(&self, delete: sql::Sql) -> sql::Result<()> {
+        self.write(delete).await?;
+        self.vault.database.scrub().await.map(drop)
     }
 
     async fn write(&self, sql: sql::Sql) -> sql::Result<u64> {

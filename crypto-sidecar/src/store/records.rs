@@ -8,7 +8,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use sotto_common::sql::{self, Durability, Locks, Sql};
 use strum::IntoStaticStr;
 
-use super::Vault;
+use super::{Vault, cipher::Hash};
 
 /// Part of the stored format: a name here never changes.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, IntoStaticStr)]
@@ -37,7 +37,6 @@ pub enum Kind {
 #[derive(Clone, Copy)]
 pub struct Name<'a>(pub Kind, pub &'a str, pub &'a str);
 
-type Hash = [u8; 32];
 type Key = (Kind, Hash, Hash);
 
 #[derive(Clone)]
@@ -59,7 +58,7 @@ pub enum RoomKeys<'a> {
 /// Writes wait here, where reads see them, until [`Self::commit`].
 pub struct Records {
     vault: Arc<Vault>,
-    device: i64,
+    pub(super) device: i64,
     epoch: i64,
     unsaved: BTreeMap<Key, Option<Record>>,
     /// The machine takes some store errors for a bad message and carries on. So after one, everything fails.
@@ -148,6 +147,12 @@ impl Records {
         .await
     }
 
+    pub async fn delete_kinds(&mut self, kinds: &[Kind]) -> Result<()> {
+        self.unsaved.retain(|(kind, ..), _| !kinds.contains(kind));
+        let delete = |kind: &Kind| sql!("DELETE FROM sotto_records WHERE device = $1 AND kind = $2", self.device, <&str>::from(kind));
+        self.write(kinds.iter().map(delete).collect(), true).await
+    }
+
     /// Whether another sidecar could have taken the ghost over.
     pub fn is_shared(&self) -> bool {
         self.vault.database.is_shared()
@@ -232,16 +237,14 @@ impl Records {
     }
 
     fn hash(&self, kind: Kind, text: &str) -> Hash {
-        self.vault.cipher.hash_key(kind.into(), text.as_bytes())
+        self.vault.cipher.hash(kind.into(), text)
     }
 
     fn seal(&self, value: &impl Serialize) -> Result<Bytes> {
-        let sealed = self.vault.cipher.encrypt_value_base64_data(serde_json::to_vec(value)?);
-        Ok(serde_json::to_vec(&sealed.map_err(CryptoStoreError::backend)?)?.into())
+        Ok(self.vault.cipher.seal(serde_json::to_vec(value)?).map_err(CryptoStoreError::backend)?.into())
     }
 
     fn open<T: DeserializeOwned>(&self, sealed: &[u8]) -> Result<T> {
-        let plain = self.vault.cipher.decrypt_value_base64_data(serde_json::from_slice(sealed)?);
-        Ok(serde_json::from_slice(&secrecy::zeroize::Zeroizing::new(plain.map_err(CryptoStoreError::backend)?))?)
+        Ok(serde_json::from_slice(&self.vault.cipher.open(sealed).map_err(CryptoStoreError::backend)?)?)
     }
 }

@@ -78,6 +78,10 @@ impl RecoveryKey {
         SecretStorageKey::from_account_data(&key, SecretStorageKeyEventContent::new(id, algorithm)).ok()
     }
 
+    pub(super) fn for_backups(&self) -> Zeroizing<[u8; 32]> {
+        self.derive("backup")
+    }
+
     fn derive(&self, purpose: &str) -> Zeroizing<[u8; 32]> {
         let mut derived = Zeroizing::new([0; 32]);
         // It fails only for more than 8,160 bytes.

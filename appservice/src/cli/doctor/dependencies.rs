@@ -18,12 +18,17 @@ use crate::{
 };
 
 const OLDEST_SYNAPSE: [u32; 2] = [1, 141];
+/// Before it, a delayed event cannot be restarted or cancelled.
+const OLDEST_FOR_OUTAGE_NOTICES: [u32; 2] = [1, 143];
 const UPGRADE: &str = "upgrade to Synapse 1.141 or later";
+/// It cannot be read from outside, so it is only pointed out.
+const INVITE_LIMIT: &str = "by default Synapse takes five invites for one ghost in a few minutes; raise \
+    `rc_invites.per_user` before a rollout";
 const PATIENCE: Duration = Duration::from_secs(15);
 const CONCURRENT_CHECKS: usize = 16;
 
 pub(super) async fn check(checks: &mut Checks, layout: &Layout, config: &Config) -> Result<()> {
-    let homeserver = Homeserver::new(config.shared.transport()?, config.appservice_id.clone());
+    let homeserver = config.homeserver()?;
     let is_running = checks.add(
         "appservice",
         match Running(layout).check("healthz").await {
@@ -32,10 +37,16 @@ pub(super) async fn check(checks: &mut Checks, layout: &Layout, config: &Config)
             Err(error) => Err(problem(error, "free some disk space, or bring PostgreSQL back; its log says which")),
         },
     );
-    let is_known = checks.add("homeserver", in_time(version(&homeserver)).await)
+    let is_known = checks.add("homeserver", in_time(version(&homeserver, config)).await)
         && checks.add("as_token", in_time(as_token(&homeserver, config)).await);
     if is_known && is_running {
         checks.add("hs_token", in_time(hs_token(&homeserver)).await);
+    }
+    if let Ok(Some(keys)) = Running(layout).needing_restart().await {
+        require_restart(checks, "running appservice", &keys);
+    }
+    if is_known {
+        checks.add("invites", Ok(INVITE_LIMIT.into()));
     }
     let sidecar = Sidecar::new(&config.sidecars, &config.folder).unwrap_or_else(|error| {
         checks.add("sidecar", Err(problem(error, "run `sotto certificates`, and give each process its pair")));
@@ -46,6 +57,9 @@ pub(super) async fn check(checks: &mut Checks, layout: &Layout, config: &Config)
         let remedy = "start `sotto-crypto serve` (`sotto up` does) and read its log; check `sidecar`, and over TCP the certificates";
         let status = async { link.status().await.map(|_| "answers".into()).map_err(|error| problem(error, remedy)) };
         let answers = checks.add(format!("sidecar {}", link.address), in_time(status).await);
+        if answers && let Ok(Ok(keys)) = timeout(PATIENCE, link.needing_restart()).await {
+            require_restart(checks, "running sidecar", &keys);
+        }
         link.set_up(answers);
         has_sidecar |= answers;
     }
@@ -76,22 +90,37 @@ pub(super) async fn check(checks: &mut Checks, layout: &Layout, config: &Config)
     Ok(())
 }
 
+fn require_restart(checks: &mut Checks, process: &str, keys: &[String]) {
+    if !keys.is_empty() {
+        checks.add(process, Err(problem(format!("it still has the earlier `{}`", keys.join("`, `")), "restart it")));
+    }
+}
+
 async fn in_time(check: impl Future<Output = Outcome>) -> Outcome {
     timeout(PATIENCE, check).await.unwrap_or_else(|_| {
         Err(problem("no answer came in 15 s", "see whether it, or what it calls, is frozen or overloaded"))
     })
 }
 
-async fn version(homeserver: &Homeserver) -> Outcome {
+async fn version(homeserver: &Homeserver, config: &Config) -> Outcome {
     let remedy = "start Synapse, or set `homeserver` to the address of its client API";
     let software = homeserver.software().await.map_err(|error| problem(error, remedy))?;
-    let Some(version) = software.strip_prefix("Synapse/") else {
-        return Ok("answers, and does not say which version it is".into());
-    };
-    match Vec::from_iter(version.split('.').take(2).flat_map(str::parse::<u32>))[..] < OLDEST_SYNAPSE[..] {
-        true => Err(problem(format!("Synapse {version} gives an appservice no devices"), UPGRADE)),
-        false => Ok(format!("Synapse {version}")),
+    let version = software.strip_prefix("Synapse/");
+    let numbers = version.map(|version| Vec::from_iter(version.split('.').take(2).flat_map(str::parse::<u32>)));
+    let is_before = |oldest: [u32; 2]| numbers.as_ref().is_some_and(|numbers| numbers[..] < oldest[..]);
+    if is_before(OLDEST_SYNAPSE) {
+        return Err(problem(format!("{software} gives an appservice no devices"), UPGRADE));
     }
+    if config.conduct.outage_notice_after.is_some()
+        && (is_before(OLDEST_FOR_OUTAGE_NOTICES) || matches!(homeserver.has_delayed_events().await, Ok(false)))
+    {
+        let remedy = "run Synapse 1.143 or later with `max_event_delay_duration`, or remove `outage_notice_after`";
+        return Err(problem("it cannot hold an outage notice back", remedy));
+    }
+    Ok(match version {
+        Some(version) => format!("Synapse {version}"),
+        None => "answers, and does not say which version it is; Sotto needs Synapse 1.141 or later".into(),
+    })
 }
 
 async fn as_token(homeserver: &Homeserver, config: &Config) -> Outcome {
@@ -122,6 +151,10 @@ async fn hs_token(homeserver: &Homeserver) -> Outcome {
 async fn ghost(homeserver: &Homeserver, sidecar: &Sidecar, ghost: &UserId) -> Outcome {
     let remedy = "make the registration's `regex` cover it: `ghost_prefix` has changed, or Sotto has not started since it was added";
     homeserver.who_am_i(Some((ghost, None))).await.map_err(|error| problem(error, remedy))?;
+    if matches!(homeserver.may_set_display_name(ghost).await, Ok(false)) {
+        let finding = "the homeserver refuses its display name, so the member list does not show that it is an agent";
+        return Err(problem(finding, "set `enable_set_displayname: true` in homeserver.yaml"));
+    }
     let device =
         sidecar.provision(ghost).await.map_err(|error| match (error.ghost_is_stopped(), error.to_string()) {
             (true, message) => match message.split_once(". ") {

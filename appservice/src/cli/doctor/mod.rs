@@ -49,7 +49,9 @@ pub async fn run(report: Report) -> Result<()> {
     let (layout, mut checks) = (report.dir.layout(), Checks::default());
     match Config::load(&layout) {
         Ok(config) => {
-            checks.add("settings", Ok("valid".into()));
+            let doubts = config.doubts().join("; ");
+            let remedy = "name a person by their user ID, or a server by its whole name";
+            checks.add("settings", if doubts.is_empty() { Ok("valid".into()) } else { Err(problem(doubts, remedy)) });
             files::check(&mut checks, &layout, &config).await;
             dependencies::check(&mut checks, &layout, &config).await?;
         }

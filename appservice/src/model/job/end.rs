@@ -25,6 +25,7 @@ pub enum JobEnd {
     EncryptionRequired,
     EncryptionRefused,
     BudgetSpent,
+    SenderBudgetSpent,
     Quarantined,
     AgentRemoved,
     TargetChanged,
@@ -100,7 +101,7 @@ impl JobEnd {
             Answered | EmptyAnswer => AuditOutcome::Ok,
             AgentFailed | AgentRejected | AuthRequired => AuditOutcome::Failed,
             Cancelled | InputTimeout => AuditOutcome::Cancelled,
-            SenderNotAllowed | RoomNotAllowed | EncryptionRequired | EncryptionRefused | BudgetSpent | Quarantined
+            SenderNotAllowed | RoomNotAllowed | EncryptionRequired | EncryptionRefused | BudgetSpent | SenderBudgetSpent | Quarantined
             | AgentRemoved | TargetChanged | GhostNotInRoom | GhostMuted | AskerRemoved | ClearInEncryptedRoom
             | Stale | TooOld | BeforeRestore | UnknownOriginal | RoomCapacity | GlobalCapacity | SenderRate
             | RoomRate | FollowUpCap | NotDirect | FileTooLarge | FileType | FileUnavailable | FileDamaged => {

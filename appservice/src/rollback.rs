@@ -12,12 +12,7 @@ use crate::{
     clock,
     homeserver::Homeserver,
     ledger::{Ledger, jobs, outbox, upkeep},
-    model::{
-        Timestamp, UserId,
-        event::Event,
-        limits::Conduct,
-        room::RoomFacts,
-    },
+    model::{Timestamp, UserId, event::Event, limits::Conduct, room::RoomFacts},
     policy::{Rules, job::JobPlan, rollback},
     retry::RetryReason,
 };
@@ -65,7 +60,9 @@ impl RollbackGuard {
         let stamps = Vec::from_iter(own.filter_map(|event| event.stamp.as_ref()));
         let claims = self.ledger.read(outbox::claims(&stamps).only_if(!stamps.is_empty())).await?;
         let now = clock::now();
-        let Some(floor) = rollback::floor(&stamps, &claims, self.ledger.connected_at(now), now) else { return Ok(false) };
+        let Some(floor) = rollback::floor(&stamps, &claims, self.ledger.connected_at(now), now) else {
+            return Ok(false);
+        };
         self.declare(floor).await?;
         Ok(true)
     }
@@ -90,7 +87,12 @@ impl RollbackGuard {
 }
 
 /// Nothing sent up to `floor` starts any more. Returns how many jobs may have run without the ledger knowing.
-pub async fn set_floor(ledger: &Ledger, conduct: &Conduct, floor: Timestamp, now: Timestamp) -> Result<usize, RetryReason> {
+pub async fn set_floor(
+    ledger: &Ledger,
+    conduct: &Conduct,
+    floor: Timestamp,
+    now: Timestamp,
+) -> Result<usize, RetryReason> {
     let mut transaction = ledger.begin_exclusive(now).await?;
     let mut open = transaction.read(jobs::all_open(&ledger.key)).await?;
     open.retain(|snapshot| snapshot.job.mention.written_at() <= floor);

@@ -149,7 +149,7 @@ impl Installation {
     }
 
     /// A new installation folder that has only the files of one program's folder.
-    fn copy_of(&self, folder: &str) -> PathBuf {
+    pub fn copy_of(&self, folder: &str) -> PathBuf {
         let dir = self.dir.with_file_name(format!("second-{folder}"));
         fs::create_dir_all(dir.join(folder)).unwrap();
         for file in fs::read_dir(self.dir.join(folder)).unwrap().flatten().filter(|entry| entry.path().is_file()) {
@@ -271,8 +271,13 @@ impl Installation {
 
     /// A command on this installation, under its overrides.
     pub fn command(&self, name: &str, arguments: &[&str]) -> Command {
+        self.command_in(&self.dir, name, arguments)
+    }
+
+    /// The same, in another folder.
+    pub fn command_in(&self, dir: &Path, name: &str, arguments: &[&str]) -> Command {
         let mut command = program(name);
-        command.args(arguments).arg("--dir").arg(&self.dir).envs(self.overrides());
+        command.args(arguments).arg("--dir").arg(dir).envs(self.overrides());
         command
     }
 }

@@ -3,6 +3,7 @@
 //! Its helpers panic when something is wrong, so that a test reads as a story.
 #![recursion_limit = "256"]
 
+pub mod authentication_service;
 pub mod checker;
 pub mod installation;
 pub mod person;
@@ -10,6 +11,7 @@ pub mod process;
 pub mod proxy;
 pub mod python;
 pub mod schemas;
+pub mod snapshot;
 pub mod synapse;
 pub mod world;
 

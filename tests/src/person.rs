@@ -18,8 +18,9 @@ use matrix_sdk::{
 };
 use matrix_sdk_common::cross_process_lock::CrossProcessLockConfig;
 use matrix_sdk_crypto::{
-    CollectStrategy, DecryptionSettings, TrustRequirement,
+    CollectStrategy, DecryptionSettings, OlmMachine, TrustRequirement,
     store::{CryptoStore, MemoryStore},
+    types::events::forwarded_room_key::ForwardedRoomKeyContent,
 };
 use reqwest::Method;
 use serde_json::{Value, json};
@@ -137,9 +138,16 @@ impl Person {
         let response =
             http().post(format!("{homeserver}/_matrix/client/v3/{endpoint}")).json(&body).send().await.unwrap();
         let login: Value = response.error_for_status().unwrap().json().await.unwrap();
-        let [id, device, token] =
-            ["user_id", "device_id", "access_token"].map(|key| login[key].as_str().unwrap().to_owned());
+        let session = ["user_id", "device_id", "access_token"].map(|key| login[key].as_str().unwrap().to_owned());
+        Self::resume(homeserver, session, client).await
+    }
 
+    /// `session` is a user ID, a device ID and a token.
+    pub async fn with_token(homeserver: &str, session: [String; 3]) -> Self {
+        Self::resume(homeserver, session, Client::builder()).await
+    }
+
+    async fn resume(homeserver: &str, [id, device, token]: [String; 3], client: ClientBuilder) -> Self {
         let wire = Proxy::to(homeserver).await;
         let keys = Arc::new(MemoryStore::new());
         let stores = StoreConfig::new(CrossProcessLockConfig::SingleProcess).crypto_store(keys.clone());
@@ -257,6 +265,21 @@ impl Person {
     pub async fn withhold_keys(&self, room: &str) -> Rule {
         self.room(room).discard_room_key().await.unwrap();
         self.wire.inject("/sendToDevice/m.room.encrypted", Fault::swallow())
+    }
+
+    /// Answers a key request as a client that re-shares does, with the key that this one holds, whoever made it.
+    pub async fn forward_key(&self, request: &Value, to: &str) {
+        let [room, session] = ["room_id", "session_id"].map(|key| request["body"][key].as_str().unwrap());
+        let key = self.keys.get_inbound_group_session(room.try_into().unwrap(), session).await.unwrap().unwrap();
+        let content = ForwardedRoomKeyContent::try_from(key.export().await).unwrap();
+        let (user, device) = (self.client.user_id().unwrap(), self.client.device_id().unwrap());
+        let machine = OlmMachine::with_store(user, device, self.keys.clone(), None).await.unwrap();
+        let asking = request["requesting_device_id"].as_str().unwrap();
+        let target = machine.get_device(to.try_into().unwrap(), asking.into(), None).await.unwrap().unwrap();
+        let sealed =
+            target.encrypt_event_raw("m.forwarded_room_key", &json!(content), CollectStrategy::AllDevices).await;
+        let path = format!("sendToDevice/m.room.encrypted/{}", rand::random::<u64>());
+        self.call(Method::PUT, &path, json!({ "messages": { to: { asking: sealed.unwrap() } } })).await;
     }
 
     /// The event as the homeserver has it.

@@ -41,6 +41,8 @@ pub enum Fault {
     Repeat(Duration),
     /// Acknowledge the request now, and pass it on after this long.
     Late(Duration),
+    /// Pass the request on, and change its JSON response.
+    Rewrite(fn(&mut Value)),
     /// Whichever fault the function picks, if any. It may change the request too.
     Pick(Arc<Picker>),
 }
@@ -224,6 +226,12 @@ async fn relay(State(shared): State<Arc<Shared>>, request: Request) -> Response 
         Some(Fault::Software(name)) => return ([(header::SERVER, name)], "{}").into_response(),
         Some(Fault::Late(_)) => return "{}".into_response(),
         Some(Fault::Redirect(url)) => return Redirect::temporary(&url).into_response(),
+        Some(Fault::Rewrite(change)) => {
+            let (head, body) = shared.forward(&seen).await.into_parts();
+            let mut json = serde_json::from_slice(&to_bytes(body, usize::MAX).await.unwrap()).unwrap_or_default();
+            change(&mut json);
+            return (head.status, json.to_string()).into_response();
+        }
         Some(Fault::LoseResponse) => return StatusCode::BAD_GATEWAY.into_response(),
         Some(Fault::Stall | Fault::Mute) => pending().await,
         Some(Fault::Hold) => rule.lifted.cancelled().await,

@@ -5,7 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{process::Process, python::Python};
 
@@ -32,7 +32,7 @@ pub struct Synapse {
 
 impl Synapse {
     pub async fn start(python: &Python, parent: &Path, port: u16, registrations: &[PathBuf]) -> Self {
-        Self::start_with(python, parent, port, registrations, None).await
+        Self::start_with(python, parent, port, registrations, None, Value::Null).await
     }
 
     pub async fn start_with(
@@ -41,6 +41,7 @@ impl Synapse {
         port: u16,
         registrations: &[PathBuf],
         federation: Option<Federation>,
+        more_settings: Value,
     ) -> Self {
         let folder = parent.join("synapse");
         fs::create_dir_all(&folder).unwrap();
@@ -87,6 +88,7 @@ impl Synapse {
             let listener = json!({ "type": "http", "tls": true, "port": own_port, "bind_addresses": ["127.0.0.1"], "resources": resources });
             settings["listeners"].as_array_mut().unwrap().push(listener);
         }
+        settings.as_object_mut().unwrap().extend(more_settings.as_object().cloned().unwrap_or_default());
         fs::write(folder.join("homeserver.yaml"), settings.to_string()).unwrap();
         let handlers = json!({ "console": { "class": "logging.StreamHandler" } });
         let logging = json!({ "version": 1, "handlers": handlers, "root": { "level": "WARNING", "handlers": ["console"] }, "disable_existing_loggers": false });

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Synapse reads registrations only at start, so each test takes one that was made beforehand.
-const SLOTS: usize = 300;
+const SLOTS: usize = 400;
 
 struct Servers {
     folder: PathBuf,
@@ -135,13 +135,19 @@ impl World {
 
     /// One ghost, running on a Synapse of its own that was given the registration which `init` wrote.
     pub async fn with_own_synapse() -> (Self, Synapse) {
+        Self::with_synapse_that_has(Value::Null).await
+    }
+
+    /// The same, with these settings of Synapse's.
+    pub async fn with_synapse_that_has(settings: Value) -> (Self, Synapse) {
         let port = free_port();
         let mut world = Self::on(&format!("http://127.0.0.1:{port}"), wants_postgres()).await;
         world.add_agent("a", "", &[]);
         // Before the homeserver, which is allowed.
         world.sotto.appservice.start();
         let registration = world.sotto.dir.join("registration.yaml");
-        let synapse = Synapse::start(&servers().await.python, &world.folder, port, &[registration]).await;
+        let synapse =
+            Synapse::start_with(&servers().await.python, &world.folder, port, &[registration], None, settings).await;
         world.sotto.start().await;
         (world, synapse)
     }

@@ -25,11 +25,14 @@ fn finds(w: &World, check: &str, remedy: &str) {
 #[tokio::test]
 async fn each_fault_is_found_and_comes_with_its_remedy() {
     let (mut w, mut synapse) = World::with_own_synapse().await;
-    assert_eq!(w.sotto.run("sotto", &["doctor"]).lines().filter(|line| line.starts_with("ok")).count(), 11);
+    assert_eq!(w.sotto.run("sotto", &["doctor"]).lines().filter(|line| line.starts_with("ok")).count(), 12);
 
     for (file, from, to, check, remedy) in [
         ("app/sotto.toml", "listen =", "lisen =", "settings", "sotto settings"),
         ("app/sotto.toml", "server_name = \"", "server_name = \"other.", "as_token", "server_name"),
+        ("app/sotto.toml", "\nlisten =", "\nconcurrency = 9\nlisten =", "running appservice", "restart"),
+        ("crypto/sotto-crypto.toml", "\nas_token =", "\nkey_backup = false\nas_token =", "running sidecar", "restart"),
+        ("app/sotto.toml", "[agents.a]", "[agents.a]\nallow = ['alice']", "settings", "user ID"),
         ("registration.yaml", "hs_token: \"", "hs_token: \"x", "registration", "agree"),
         ("registration.yaml", "as_token: ", "as_token: [", "registration", "mend the file"),
     ] {
@@ -63,12 +66,14 @@ async fn each_fault_is_found_and_comes_with_its_remedy() {
 
     let unknown_token = Fault::Answer(401, json!({ "errcode": "M_UNKNOWN_TOKEN" }).to_string());
     let no_device = Fault::Answer(200, json!({ "user_id": w.ghost }).to_string());
+    let no_names = Fault::Rewrite(|found| found["capabilities"]["m.set_displayname"]["enabled"] = false.into());
     for (wire, request, fault, check, remedy) in [
         (&w.homeserver, "/versions", Fault::outage(), "homeserver", "start Synapse"),
         (&w.homeserver, "/versions", Fault::Software("Synapse/1.99.0"), "homeserver", "1.141"),
         (&w.homeserver, "/whoami", unknown_token, "as_token", "app_service_config_files"),
         (&w.pushes, "/ping", Fault::Answer(403, "{}".into()), "hs_token", "hs_token"),
         (&w.homeserver, "/whoami device_id", no_device, "ghost", "1.141"),
+        (&w.homeserver, "/capabilities", no_names, "ghost", "enable_set_displayname"),
         (&w.agent, "agent-card", Fault::outage(), "agent a", "start the agent"),
         (&w.agent, ".json", Fault::Answer(200, "<html>".into()), "agent a", "`card`"),
     ] {

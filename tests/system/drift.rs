@@ -31,7 +31,7 @@ async fn claim_keys(w: &World, person: &Person, count: usize) {
 }
 
 #[tokio::test]
-async fn a_rolled_back_store_reuses_no_index_mends_its_one_time_keys_and_unwedges_its_sessions() {
+async fn a_rolled_back_store_that_only_its_one_time_keys_give_away_reuses_no_index_and_gets_a_new_device() {
     let mut w = World::start().await;
     let (owner, room) = w.room().await;
 
@@ -53,19 +53,38 @@ async fn a_rolled_back_store_reuses_no_index_mends_its_one_time_keys_and_unwedge
     w.sotto.kill();
     w.sotto.key_store("DELETE FROM sotto_records; INSERT INTO sotto_records SELECT * FROM backup").await;
     claim_keys(&w, &owner, 30).await;
+    w.as_ghost(Method::PUT, &format!("user/{}/account_data/sotto.store", w.ghost), json!({})).await;
+    let earlier = device_of(&w, &owner).await;
     w.sotto.start().await;
     owner.room(&room).discard_room_key().await.unwrap();
     owner.say(&room, "under a key that cannot arrive").await;
     finds(&w, "store_rolled_back").await;
-    finds(&w, "olm_session_wedged").await;
-    sotto_tests::pause(2).await;
-    owner.room(&room).discard_room_key().await.unwrap();
+    eventually("the device to go", async || owner.devices_of(&w.ghost).await.get(&earlier).is_none()).await;
+    owner.looks_up(&w.ghost).await;
     w.answered(&owner, &room, "mended").await;
     let newcomer = w.guest("newcomer", &owner, &room).await;
     w.answered(&newcomer, &room, "new").await;
 
     assert_eq!(w.reused_indexes(), []);
     assert!(w.homeserver.seen("/keys/upload").len() < 10);
+}
+
+#[tokio::test]
+async fn an_olm_message_that_does_not_decrypt_gets_a_fresh_session() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    w.answered(&owner, &room, "first").await;
+    let kept = owner.withhold_keys(&room).await;
+    owner.say(&room, "under a key that is damaged on its way").await;
+    let mut damaged = kept.caught().await.remove(0);
+    drop(kept);
+    let text = String::from_utf8(damaged.body.to_vec()).unwrap();
+    let middle = text.find("\"body\":\"").unwrap() + 400;
+    damaged.body = format!("{}AAAAAAAA{}", &text[..middle], &text[middle + 8..]).into();
+    owner.wire.deliver(&[damaged]).await;
+    finds(&w, "olm_session_wedged").await;
+    owner.room(&room).discard_room_key().await.unwrap();
+    w.answered(&owner, &room, "mended").await;
 }
 
 #[tokio::test]
@@ -86,11 +105,8 @@ async fn a_deleted_device_stops_that_ghost_alone_until_it_is_recovered() {
     w.sotto.start().await;
     owner.looks_up(&w.ghost).await;
     w.answered(&owner, &room, "after").await;
-    assert_eq!(
-        w.sotto.key_store("SELECT ghost_mxid FROM sotto_devices WHERE set_aside <> 0").await,
-        [[w.ghost]],
-        "the old store is kept"
-    );
+    let set_aside = w.sotto.key_store("SELECT ghost_mxid FROM sotto_devices WHERE set_aside <> 0").await;
+    assert!(set_aside.is_empty(), "all of the old store has been copied, so it is deleted");
 }
 
 #[tokio::test]

@@ -23,14 +23,16 @@ async fn an_allowed_person_on_another_homeserver_is_answered_and_neither_server_
             folder,
             client_port,
             &registration,
-            Some(Federation { own_port: home_port, peer_port: away_port })
+            Some(Federation { own_port: home_port, peer_port: away_port }),
+            serde_json::Value::Null,
         ),
         Synapse::start_with(
             &python,
             &away_folder,
             free_port(),
             &[],
-            Some(Federation { own_port: away_port, peer_port: home_port })
+            Some(Federation { own_port: away_port, peer_port: home_port }),
+            serde_json::Value::Null,
         ),
         python.agent("scripted_agent", &[], folder),
     );

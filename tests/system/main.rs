@@ -26,6 +26,7 @@ mod agent_setup;
 mod answers;
 mod catch_up;
 mod commands;
+mod content;
 mod controls;
 mod conversations;
 mod crash_recovery;
@@ -46,18 +47,23 @@ mod missing_keys;
 mod moderation;
 mod moving;
 mod operating;
+mod other_homeservers;
 mod policy;
+mod pooling;
+mod reading;
 mod readme;
 mod recovery;
 mod replicas;
 mod replies;
 mod requests;
+mod rollbacks;
 mod rooms;
 mod sealing;
 mod settings;
 mod sidecars;
 mod telemetry;
 mod trust;
+mod verification;
 
 async fn scrape(url: &str) -> String {
     sotto_tests::http().get(url).send().await.unwrap().text().await.unwrap()

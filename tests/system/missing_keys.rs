@@ -1,5 +1,6 @@
 //! Keys that come late, or never.
 
+use matrix_sdk::encryption::LocalTrust;
 use serde_json::json;
 use sotto_tests::{
     eventually,
@@ -167,4 +168,43 @@ async fn a_flood_of_keyless_events_takes_a_quarter_of_the_room_and_few_requests(
     w.sotto.explains(&first, "tried again", |found| found["event"]["attempts"].as_i64() > Some(1)).await;
     w.answered(&owner, &room, "afterwards").await;
     assert_eq!(w.homeserver.seen("/sendToDevice/m.room_key_request").len(), 1);
+}
+
+#[tokio::test]
+async fn a_request_to_the_senders_device_brings_the_key_and_nobody_elses_copy_counts() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    let guest = w.guest("guest", &owner, &room).await;
+    w.answered(&guest, &room, "known").await;
+    let kept = owner.withhold_keys(&room).await;
+    let asked = owner.mention(&room, &w.ghost, "/say-shared").await;
+    let mut for_the_guest = kept.caught().await.remove(0);
+    drop(kept);
+    for_the_guest.body =
+        json!({ "messages": { &guest.id: for_the_guest.json()["messages"][&guest.id] } }).to_string().into();
+    owner.wire.deliver(&[for_the_guest]).await;
+
+    let request =
+        w.homeserver.sees("/sendToDevice/m.room_key_request").await.json()["messages"][&owner.id][&owner.device].take();
+    guest.forward_key(&request, &w.ghost).await;
+    pause(2).await;
+    w.sotto.envelope_reaches(&asked, "awaiting_key").await;
+    owner.forward_key(&request, &w.ghost).await;
+    assert_eq!(w.sotto.audited(DELEGATION, &asked).await["terminal_reason"], "answered");
+}
+
+#[tokio::test]
+async fn someone_whose_client_withholds_its_keys_is_told_at_once_and_only_once() {
+    let w = World::start().await;
+    let (owner, room) = w.room().await;
+    owner.looks_up(&w.ghost).await;
+    let devices = owner.client.encryption().get_user_devices(w.ghost.as_str().try_into().unwrap()).await.unwrap();
+    let ghosts_device = devices.devices().next().unwrap();
+    ghosts_device.set_local_trust(LocalTrust::BlackListed).await.unwrap();
+    let first = owner.mention(&room, &w.ghost, "/say-never").await;
+    assert!(owner.hears_reply(&room, &w.ghost, &first).await.text().contains("will not give this agent the key"));
+    w.sotto.lacks_the_key_of(&owner.mention(&room, &w.ghost, "/say-never").await).await;
+    ghosts_device.set_local_trust(LocalTrust::Unset).await.unwrap();
+    w.answered(&owner, &room, "shared").await;
+    assert_eq!(owner.times_heard(&room, &w.ghost, "will not give"), 1);
 }

@@ -5,6 +5,7 @@ use std::fs;
 use sotto_common::sql::scratch_database;
 use sotto_tests::{
     installation::{DELEGATION, IDENTITY},
+    person::{mention, replying},
     proxy::Fault,
     world::World,
 };
@@ -84,6 +85,7 @@ async fn backups_taken_while_it_runs_are_restored_and_rerun_nothing() {
     w.sotto.run("sotto", &["restore", &ledger]);
     w.sotto.run("sotto-crypto", &["restore", &keys]);
     w.sotto.start().await;
+    owner.looks_up(&w.ghost).await;
     w.answered(&owner, &room, "after").await;
     w.kept_its_promises(&owner).await;
     assert_eq!((w.calls("").len(), w.reused_indexes()), (5, vec![]));
@@ -119,10 +121,13 @@ async fn the_store_key_rotates_and_a_crash_in_the_middle_loses_nothing() {
     let file = w.sotto.dir.join("crypto/store.key");
     let first = fs::read(&file).unwrap();
     w.sotto.sidecar.kill();
+    w.sotto.key_store("CREATE TABLE old_records AS SELECT * FROM sotto_records").await;
     w.sotto.run("sotto-crypto", &["rotate-store-key"]);
     let second = fs::read(&file).unwrap();
     fs::write(&file, first).unwrap();
     assert!(w.sotto.refused("sotto-crypto", &["serve"]).contains("does not open"));
+    let unchanged = "SELECT r.kind FROM sotto_records r JOIN old_records o ON r.name = o.name OR r.sealed = o.sealed";
+    assert!(w.sotto.key_store(unchanged).await.is_empty());
     fs::write(&file, &second).unwrap();
 
     let mut command = w.sotto.command("sotto-crypto", &["rotate-store-key"]);
@@ -132,7 +137,10 @@ async fn the_store_key_rotates_and_a_crash_in_the_middle_loses_nothing() {
     interrupted.logs("stopped at the fail point").await;
     interrupted.kill();
     w.sotto.start().await;
-    w.answered(&owner, &room, "after").await;
+    let earlier = owner.heard(&room, &w.ghost).pop().unwrap();
+    owner.post(&room, replying(earlier.original_id(), mention(&w.ghost, "/say-after"))).await;
+    owner.hears(&room, &w.ghost, "said-after.").await;
+    assert_eq!(w.calls("said-before.").len(), 1, "an old room key still opens");
     assert_ne!(fs::read(&file).unwrap(), second);
 }
 

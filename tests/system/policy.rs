@@ -15,7 +15,12 @@ use sotto_tests::{
 
 async fn ends_as(w: &World, person: &Person, room: &str) -> String {
     let asked = person.mention(room, &w.ghost, "/say-so").await;
-    w.sotto.audited(DELEGATION, &asked).await["terminal_reason"].as_str().unwrap().into()
+    let end = |found: &Value| match found["event"]["envelope_reason"].as_str() {
+        Some("opened") | None => found["jobs"][0]["terminal_reason"].as_str().map(String::from),
+        Some(unopened) => Some(unopened.into()),
+    };
+    w.sotto.explains(&asked, "ended", |found| end(found).is_some()).await;
+    end(&w.sotto.json(&["explain", &asked])).unwrap()
 }
 
 #[tokio::test]
@@ -28,10 +33,10 @@ async fn senders_rooms_stages_and_encryption_are_each_obeyed_after_a_reload() {
     let plain = w.sotto.edit("app/sotto.toml", str::to_owned);
 
     for (top, agent, in_sealed, in_clear) in [
-        (String::new(), format!("allow_rooms = ['{clear}']"), "room_not_allowed", "answered"),
+        (String::new(), format!("allow_rooms = ['{clear}']"), "no_agent_in_room", "answered"),
         (format!("staging_rooms = ['{sealed}']"), "stage = 'dev'".into(), "answered", "room_not_allowed"),
         (String::new(), "encryption = 'require'".into(), "answered", "encryption_required"),
-        (String::new(), format!("rooms.'{sealed}'.encryption = 'refuse'"), "encryption_refused", "answered"),
+        (String::new(), format!("rooms.'{sealed}'.encryption = 'refuse'"), "no_agent_in_room", "answered"),
         (String::new(), "deny_senders = ['@owner*']".into(), "sender_not_allowed", "sender_not_allowed"),
     ] {
         w.sotto.edit("app/sotto.toml", |_| format!("{top}\n{plain}{agent}\n"));
@@ -42,7 +47,11 @@ async fn senders_rooms_stages_and_encryption_are_each_obeyed_after_a_reload() {
             "{agent}"
         );
     }
+    assert_eq!(ends_as(&w, &puppet, &clear).await, "sender_not_allowed", "a list of one's own adds to the defaults");
+    w.sotto.edit("app/sotto.toml", |_| format!("{plain}allow = ['localhost', '@telegram_*']\n"));
+    w.sotto.run("sotto", &["reload"]);
     assert_eq!(ends_as(&w, &puppet, &clear).await, "answered");
+    assert!(w.sotto.run("sotto", &["agent", "list"]).contains("@telegram_* of localhost"));
 
     w.sotto.edit("app/sotto.toml", |_| format!("{plain}stage = 'dev'\n"));
     w.sotto.run("sotto", &["reload"]);
@@ -138,4 +147,30 @@ async fn a_ghost_gets_its_name_once_an_agent_that_was_down_is_up() {
     w.sotto.appservice.logs("its profile is not set").await;
     drop(down);
     w.homeserver.sees("PUT /displayname Scripted").await;
+}
+
+#[tokio::test]
+async fn a_persons_budget_holds_in_a_new_room() {
+    let w = World::start().await;
+    w.sotto.append_settings("daily_budget_per_person = 1");
+    w.sotto.run("sotto", &["reload"]);
+    let (owner, room) = w.room().await;
+    assert_eq!(ends_as(&w, &owner, &room).await, "answered");
+    let new_room = owner.room_with(&w.ghosts, true).await;
+    assert_eq!(ends_as(&w, &owner, &new_room).await, "sender_budget_spent");
+    assert_eq!(ends_as(&w, &w.guest("guest", &owner, &new_room).await, &new_room).await, "answered");
+    owner.say(&new_room, "!budget").await;
+    owner.hears(&new_room, &w.ghost, "yours, in all rooms: 1 of 1 used").await;
+}
+
+#[tokio::test]
+async fn settings_that_would_mislead_are_named() {
+    let w = World::start().await;
+    let plain = w.sotto.edit("app/sotto.toml", |text| format!("retention = '72h'\ntask_timeout = '1h'\n{text}"));
+    assert_eq!(w.sotto.run("sotto", &["reload"]), "The change of `retention` needs a restart.\n");
+    w.sotto.edit("app/sotto.toml", |_| format!("{plain}retention = '72h'\n"));
+    assert!(w.sotto.refused("sotto", &["reload"]).contains("`agents.a.retention`: this is a top-level setting"));
+    w.sotto.edit("app/sotto.toml", |_| plain);
+    let added = w.sotto.output("sotto", &["agent", "add", "b", &w.agent.url, "--allow", "alice"]);
+    assert!(String::from_utf8(added.stderr).unwrap().contains("For a person, write @alice:localhost"));
 }

@@ -14,7 +14,14 @@ async fn a_stored_answer_waits_for_the_sidecar_and_is_sealed_when_it_is_sent() {
     drop(busy);
     w.sotto.job_reaches(&asked, "reply_pending").await;
     w.sotto.kill();
-    assert_eq!(w.sotto.ledger("SELECT kind FROM bridge_outbox WHERE content LIKE '%said-kept.%'").await, [["outcome"]]);
+    assert_eq!(
+        w.sotto
+            .ledger(
+                "SELECT kind FROM bridge_outbox WHERE content IS NOT NULL AND kind <> 'status' AND kind <> 'welcome'"
+            )
+            .await,
+        [["outcome"]]
+    );
     w.sotto.start().await;
     owner.hears(&room, &w.ghost, "said-kept.").await;
     w.kept_its_promises(&owner).await;

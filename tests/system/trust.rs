@@ -1,23 +1,14 @@
 //! Whom a ghost trusts, and who trusts a ghost.
 
-use std::{
-    io::Write,
-    process::{Child, Stdio},
-};
-
-use matrix_sdk::{encryption::verification::SasVerification, ruma::UserId};
-use reqwest::Method;
 use sotto_tests::{
-    eventually,
     installation::{DELEGATION, IDENTITY, INTAKE},
-    pause,
     person::{Person, mention},
     proxy::Fault,
     until,
     world::World,
 };
 
-async fn is_refused(w: &World, person: &Person, room: &str) {
+pub async fn is_refused(w: &World, person: &Person, room: &str) {
     let asked = person.mention(room, &w.ghost, "/say-never").await;
     assert_eq!(w.sotto.audited(INTAKE, &asked).await["terminal_reason"], "untrusted_device");
     assert!(w.calls("never").is_empty());
@@ -48,6 +39,9 @@ async fn an_unsigned_device_of_a_signed_user_can_neither_invoke_nor_read() {
 
     is_refused(&w, &unsigned, &room).await;
     owner.hears(&room, &w.ghost, "verify that device").await;
+    let sign = async || unsigned.timeline().into_iter().find(|heard| heard.event["type"] == "m.reaction");
+    assert_eq!(until("a sign that needs no key", sign).await.content()["m.relates_to"]["key"], "🔐 Verify this device");
+    assert_eq!(w.sotto.json(&["status"])["untrusted_senders"][0]["sender_mxid"], owner.id);
 
     let encryption = owner.client.encryption();
     let find =
@@ -116,55 +110,4 @@ async fn a_changed_identity_is_audited_and_accepted() {
         [&record["finding"], &record["subject"]],
         ["user_identity_changed", &owner.master_key_of(&owner.id).await]
     );
-}
-
-/// Starts `sotto-crypto verify`, whose operator will say `answer`, and takes the person as far as the emoji.
-async fn compare_emoji(w: &World, person: &Person, answer: &str) -> (Child, SasVerification) {
-    let mut command = w.sotto.command("sotto-crypto", &["verify", "a", &person.id]);
-    let mut operator = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
-    writeln!(operator.stdin.take().unwrap(), "{answer}").unwrap();
-    let room = until("the invite", async || person.client.invited_rooms().pop()).await.room_id().to_string();
-    person.call(Method::POST, &format!("join/{room}"), serde_json::json!({})).await;
-    let invitation =
-        async || person.heard(&room, &w.ghost).into_iter().find(|heard| heard.content()["methods"].is_array());
-    let (invitation, ghost) = (until("the request", invitation).await, UserId::parse(&w.ghost).unwrap());
-    let encryption = person.client.encryption();
-    until("the client to take it up", async || encryption.get_verification_request(&ghost, invitation.id()).await)
-        .await
-        .accept()
-        .await
-        .unwrap();
-    let sas = until("the start", async || encryption.get_verification(&ghost, invitation.id()).await?.sas()).await;
-    sas.accept().await.unwrap();
-    (operator, sas)
-}
-
-#[tokio::test]
-async fn emoji_verification_completes_and_then_a_changed_identity_is_refused() {
-    let w = World::start().await;
-    let (owner, room) = w.room().await;
-    owner.cross_sign().await;
-    w.answered(&owner, &room, "before").await;
-
-    let (mut doubter, sas) = compare_emoji(&w, &owner, "no").await;
-    eventually("the cancel", async || sas.is_cancelled()).await;
-    assert!(!doubter.wait().unwrap().success());
-
-    let (mut operator, sas) = compare_emoji(&w, &owner, "y").await;
-    let emoji = until("the emoji", async || sas.emoji()).await;
-    sas.confirm().await.unwrap();
-    eventually("the end", async || sas.is_done() && operator.try_wait().unwrap().is_some()).await;
-    let output = operator.wait_with_output().unwrap();
-    let shown = emoji.map(|emoji| format!("{} {}", emoji.symbol, emoji.description)).join("\n  ");
-    assert!(output.status.success() && String::from_utf8(output.stdout).unwrap().contains(&shown));
-    let ghost = UserId::parse(&w.ghost).unwrap();
-    eventually("the ghost to be verified", async || {
-        owner.client.encryption().request_user_identity(&ghost).await.unwrap().unwrap().is_verified()
-    })
-    .await;
-    w.answered(&owner, &room, "verified").await;
-
-    owner.cross_sign().await;
-    pause(1).await;
-    is_refused(&w, &owner, &room).await;
 }

@@ -13,7 +13,8 @@ use crate::{
 };
 
 pub fn target(key: &ContentKey, room: &RoomId, event: &EventId) -> Query<Target> {
-    let reads = (jobs::open_behind(key, room, event), envelopes::live_among(room, &[event]), Query::ready(event.clone()));
+    let reads =
+        (jobs::open_behind(key, room, event), envelopes::live_among(room, &[event]), Query::ready(event.clone()));
     reads.into_query().map(|(jobs, mut envelopes, event)| Target {
         event,
         jobs,

@@ -27,7 +27,11 @@ pub async fn report(transaction: &mut Transaction<'_>, rules: &Rules, losses: &[
 }
 
 /// Anyone could have sent the word that a key is withheld, so the envelope goes on waiting.
-pub async fn tell_of_withheld_key(transaction: &mut Transaction<'_>, rules: &Rules, origin: &Origin) -> ledger::Result<()> {
+pub async fn tell_of_withheld_key(
+    transaction: &mut Transaction<'_>,
+    rules: &Rules,
+    origin: &Origin,
+) -> ledger::Result<()> {
     let read = (rooms::facts(&origin.room), capacity::buckets(notices::bucket_names(origin)));
     let (room, levels) = transaction.read(read).await?;
     transaction.buckets.learn(levels);

@@ -55,7 +55,13 @@ pub async fn admit(
     Ok(())
 }
 
-fn facts(key: &ContentKey, origin: &Origin, subject: &Subject, targets: &[(UserId, Addressed)], now: Timestamp) -> Query<PromptFacts> {
+fn facts(
+    key: &ContentKey,
+    origin: &Origin,
+    subject: &Subject,
+    targets: &[(UserId, Addressed)],
+    now: Timestamp,
+) -> Query<PromptFacts> {
     let conversations = Vec::from_iter(targets.iter().map(|(ghost, _)| subject.mention(origin, ghost).conversation()));
     let reads = (
         events::arrival(&origin.event),

@@ -117,7 +117,9 @@ async fn remove(layout: &Layout, name: &str, retires: bool) -> Result<()> {
     ensure!(was_there || retires, "there is no agent called `{name}`");
     apply(layout).await?;
     if retires {
-        let rooms = retire(&config, &ghost).await.with_context(|| format!("{name} is removed, but not retired; run this again"))?;
+        let rooms = retire(&config, &ghost)
+            .await
+            .with_context(|| format!("{name} is removed, but not retired; run this again"))?;
         println!("Retired {name}. Its ghost has left its rooms ({rooms}), and its device and keys are deleted.");
     } else {
         println!("Removed {name}. Its ghost stays in its rooms and reads nothing; `--retire` takes it out of them.");

@@ -93,7 +93,11 @@ fn copy_missing_settings(from: &Layout, to: &Layout) -> Result<()> {
 fn run_sidecars(command: &str, folder: &Path, layout: &Layout) -> Result<()> {
     let program = std::env::current_exe()?.with_file_name("sotto-crypto");
     let status = Command::new(&program).arg(command).arg(folder).arg("--dir").arg(&layout.0).status();
-    let status = status.with_context(|| format!("cannot start {}; install both programs in one folder", program.display()))?;
-    ensure!(status.success(), "`sotto-crypto {command}` failed. If the two programs have their own users, run this as root");
+    let status =
+        status.with_context(|| format!("cannot start {}; install both programs in one folder", program.display()))?;
+    ensure!(
+        status.success(),
+        "`sotto-crypto {command}` failed. If the two programs have their own users, run this as root"
+    );
     Ok(())
 }

@@ -9,7 +9,8 @@ use crate::model::{
 
 pub fn record(agent: &Agent) -> Value {
     let policy = &agent.policy;
-    let rules = |rules: &RoomRules| json!({ "encryption": <&str>::from(rules.encryption), "daily_budget": rules.daily_budget });
+    let rules =
+        |rules: &RoomRules| json!({ "encryption": <&str>::from(rules.encryption), "daily_budget": rules.daily_budget });
     json!({
         "name": agent.name, "ghost_mxid": agent.ghost, "url": address(agent),
         "allow": names(&policy.allow), "deny_senders": names(&policy.deny), "blocked_bridges": BRIDGE_PUPPETS,
@@ -29,7 +30,8 @@ pub fn describe(agent: &Agent) -> String {
     };
     let denied = [names(&policy.deny), vec!["bridges' users whom `allow` does not name".into()]].concat();
     let rooms = policy.rooms.as_ref().map(|rooms| listed(rooms.iter().map(ToString::to_string).collect(), "none"));
-    let mut exceptions = Vec::from_iter(policy.exceptions.iter().map(|(room, own)| ("in one room", format!("{room}: {}", rules(own)))));
+    let mut exceptions =
+        Vec::from_iter(policy.exceptions.iter().map(|(room, own)| ("in one room", format!("{room}: {}", rules(own)))));
     exceptions.sort();
     let lines = [
         ("agent", address(agent)),

@@ -63,7 +63,8 @@ async fn list(report: Report) -> Result<()> {
     let (config, database) = report.open().await?;
     let homeserver = &config.homeserver()?;
     // Names are read for the listing and never stored. A room is listed even if its name cannot be read.
-    let named = stream::iter(Records(&database).rooms().await?).map(async |room| (name_of(&room, homeserver).await, room));
+    let named =
+        stream::iter(Records(&database).rooms().await?).map(async |room| (name_of(&room, homeserver).await, room));
     let mut rooms: Vec<_> = named.buffered(CONCURRENT_READS).collect().await;
     rooms.sort_by_key(|(name, _)| (name.is_none(), name.as_deref().map(str::to_lowercase)));
 

@@ -45,7 +45,8 @@ pub async fn run(report: Report) -> Result<()> {
             backlog.iter().map(|waiting| [waiting.state.clone(), waiting.count.to_string(), age(waiting.oldest_at)]);
         let losses =
             episodes.iter().map(|episode| [episode.room_id.to_string(), age(episode.began_at), age(episode.last_at)]);
-        let refused = untrusted.iter().map(|one| [one.sender_mxid.to_string(), one.mentions.to_string(), age(one.last_at)]);
+        let refused =
+            untrusted.iter().map(|one| [one.sender_mxid.to_string(), one.mentions.to_string(), age(one.last_at)]);
         let sections = [
             Some(format!("The appservice is {service}. Rooms: {rooms}, of which {encrypted_rooms} encrypted.")),
             Some(table(["GHOST", "DEVICE", "ROOMS", "INVITES"], ghosts)),

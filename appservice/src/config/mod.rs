@@ -88,7 +88,8 @@ impl Config {
     pub fn doubts(&self) -> Vec<String> {
         let own = &self.shared.namespace.server;
         let of_agent = |agent: &Agent| {
-            let question = |name| format!("`allow` of {} names the server {name}. For a person, write @{name}:{own}", agent.name);
+            let question =
+                |name| format!("`allow` of {} names the server {name}. For a person, write @{name}:{own}", agent.name);
             Vec::from_iter(agent.policy.allow.iter().filter_map(|senders| senders.unlikely_server(own)).map(question))
         };
         self.agents.values().flat_map(|agent| of_agent(agent)).collect()

@@ -97,7 +97,12 @@ impl Worker {
     }
 
     /// `event` is the message that is about to go to the agent.
-    pub(super) async fn check_for_rollback(&self, event: &EventId, sent_at: Option<Timestamp>, room: &RoomFacts) -> Step {
+    pub(super) async fn check_for_rollback(
+        &self,
+        event: &EventId,
+        sent_at: Option<Timestamp>,
+        room: &RoomFacts,
+    ) -> Step {
         let mention = &self.job.work.mention;
         match self.stage.rollbacks.check_call(mention.a2a_message_id(event), sent_at, &mention.ghost_mxid, room).await {
             Err(RetryReason::Homeserver(error)) => Err(unreadable_room(error)),

@@ -26,7 +26,8 @@ impl Worker {
             return Ok(None);
         }
         // Through an outage, since giving up would drop a response that only this worker has.
-        let read = || async { Ok(self.stage.ledger.read(controls::of_job(&self.stage.ledger.key, self.job.lease.id)).await?) };
+        let read =
+            || async { Ok(self.stage.ledger.read(controls::of_job(&self.stage.ledger.key, self.job.lease.id)).await?) };
         let next = Control::next_of(retry_commit(read).await?);
         self.may_have_control = next.is_some();
         Ok(next)

@@ -79,7 +79,12 @@ pub async fn commit(
             continue;
         };
         ended.push((end, envelope.matrix_event_id.clone()));
-        lost.extend(end.is_loss().then(|| Loss { origin: envelope.origin(), end, mention: mention.clone(), is_withheld }));
+        lost.extend(end.is_loss().then(|| Loss {
+            origin: envelope.origin(),
+            end,
+            mention: mention.clone(),
+            is_withheld,
+        }));
     }
     for alike in ended.chunk_by(|one, next| one.0 == next.0) {
         transaction.apply([Effect::EndEnvelopes(alike.iter().map(|(_, event)| event.clone()).collect(), alike[0].0)]);

@@ -280,8 +280,9 @@ impl RoomWorker {
                 }
                 Ok(Ok(_)) => Next::End(EnvelopeEnd::Undecryptable),
                 Ok(Err(unopened)) => {
- is_withheld |= unopened == Unopened::KeyWithheld;
- next_after(unopened) }
+                    is_withheld |= unopened == Unopened::KeyWithheld;
+                    next_after(unopened)
+                }
                 Err(error) if error.ghost_is_stopped() => Next::AwaitRepair,
                 Err(error) => return Err(error.into()),
             };

@@ -4,7 +4,10 @@ use reqwest::Method;
 use ruma::events::room::create::RoomCreateEventContent;
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 use serde_json::{Value, json, value::RawValue};
-use sotto_common::{homeserver::{bytes, found, json}, namespace::VERIFICATION_ROOM_KEY};
+use sotto_common::{
+    homeserver::{bytes, found, json},
+    namespace::VERIFICATION_ROOM_KEY,
+};
 
 use super::{Result, Room};
 use crate::model::{EventId, Private, RoomId, Timestamp, UserId};

@@ -68,7 +68,12 @@ impl Room<'_> {
         struct Related {
             chunk: Vec<Value>,
         }
-        let request = self.homeserver.request(self.ghost, Method::GET, "client/v1", &["rooms", self.id, "relations", id, "m.replace"]);
+        let request = self.homeserver.request(
+            self.ghost,
+            Method::GET,
+            "client/v1",
+            &["rooms", self.id, "relations", id, "m.replace"],
+        );
         Ok(json::<Related>(request.query(&[("limit", PAGE_SIZE)])).await?.chunk)
     }
 
@@ -89,7 +94,8 @@ impl Room<'_> {
 
     /// Messages and membership events, newest first.
     pub async fn history_before(self, cursor: Option<&str>) -> Result<Page> {
-        self.page("b", cursor, json!({ "types": [MESSAGE_TYPES[0], MESSAGE_TYPES[1], "m.room.member"] }), PAGE_SIZE).await
+        self.page("b", cursor, json!({ "types": [MESSAGE_TYPES[0], MESSAGE_TYPES[1], "m.room.member"] }), PAGE_SIZE)
+            .await
     }
 
     /// The ghost's own messages and reactions, newest first.

@@ -131,7 +131,9 @@ impl Sweeper<'_> {
         let read_at = clock::now();
         let invites = homeserver.invites(ghost).await?;
         let mut joined = homeserver.joined_rooms(ghost).await?;
-        let known = HashSet::<_>::from_iter(ledger.read(memberships::of_ghost(ghost)).await?.into_iter().map(|known| known.room_id));
+        let known = HashSet::<_>::from_iter(
+            ledger.read(memberships::of_ghost(ghost)).await?.into_iter().map(|known| known.room_id),
+        );
         for unknown in &joined - &known {
             if homeserver.room(&unknown, ghost).is_for_verification().await? {
                 joined.remove(&unknown);

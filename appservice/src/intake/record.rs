@@ -137,7 +137,9 @@ impl Recorder {
                 Body::Encrypted(_) => sealed.push(self.envelop(transaction, event, &mut room, &sealed)),
                 Body::Message(_) | Body::Cancel(_) => {
                     let origin = event.origin(transaction.now);
-                    let facts = transaction.read(admission::routing_facts(&self.ledger.key, &origin, &event.body, &room)).await?;
+                    let facts = transaction
+                        .read(admission::routing_facts(&self.ledger.key, &origin, &event.body, &room))
+                        .await?;
                     if let Some(routed) = routing::route(origin, &event.body, &room, &facts, &self.rules) {
                         self.store_envelopes(transaction, std::mem::take(&mut sealed), pushed_in).await?;
                         admission::admit(transaction, &self.rules, &Request::clear(routed), transaction.now).await?;

@@ -43,7 +43,9 @@ pub(super) async fn apply_state_event(
             rooms::set_settings_version(transaction, &room.id, &event.id);
             set_encrypted(transaction, rules, room);
         }
-        Body::VerificationRoom if rules.namespace.contains(&event.sender) => rooms::set_for_verification(transaction, &room.id),
+        Body::VerificationRoom if rules.namespace.contains(&event.sender) => {
+            rooms::set_for_verification(transaction, &room.id)
+        }
         Body::HistorySettings => rooms::set_settings_version(transaction, &room.id, &event.id),
         Body::PowerLevels => {
             rooms::set_members_version(transaction, &room.id, &event.id);

@@ -57,4 +57,16 @@ macro_rules! stored_by_name {
     )*};
 }
 
-stored_by_name!(EventId, RoomId, UserId, EnvelopeEnd, Arrival, JobEnd, Kind, EventType, MembershipState, StateName, ControlState);
+stored_by_name!(
+    EventId,
+    RoomId,
+    UserId,
+    EnvelopeEnd,
+    Arrival,
+    JobEnd,
+    Kind,
+    EventType,
+    MembershipState,
+    StateName,
+    ControlState
+);

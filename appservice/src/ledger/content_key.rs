@@ -19,9 +19,11 @@ pub struct Column {
 }
 
 impl Column {
-    pub const PROMPT: Self = Self { table: "bridge_delegations", name: "prompt", row: ["matrix_event_id", "ghost_mxid"] };
+    pub const PROMPT: Self =
+        Self { table: "bridge_delegations", name: "prompt", row: ["matrix_event_id", "ghost_mxid"] };
     pub const PLACEHOLDER: Self = Self { name: "placeholder", ..Self::PROMPT };
-    pub const ANSWER: Self = Self { table: "bridge_delegation_controls", name: "prompt", row: ["matrix_event_id", "job_id"] };
+    pub const ANSWER: Self =
+        Self { table: "bridge_delegation_controls", name: "prompt", row: ["matrix_event_id", "job_id"] };
     pub const MESSAGE: Self = Self { table: "bridge_outbox", name: "content", row: ["marker", "ghost_mxid"] };
     pub const FILE_CHUNK: Self = Self { table: "bridge_file_chunks", name: "content", row: ["marker", "place"] };
     pub const ALL: [Self; 5] = [Self::PROMPT, Self::PLACEHOLDER, Self::ANSWER, Self::MESSAGE, Self::FILE_CHUNK];
@@ -90,7 +92,9 @@ mod tests {
         assert_eq!(key.decrypt(&cell, &stored).unwrap(), b"words");
         assert_ne!(key.encrypt(&cell, b"words".into()).unwrap(), stored);
         assert_eq!(other.decrypt(&cell, &stored), None);
-        for elsewhere in [Column::PROMPT.of("$f", "@a:x"), Column::PROMPT.of("$e", "@b:x"), Column::PLACEHOLDER.of("$e", "@a:x")] {
+        for elsewhere in
+            [Column::PROMPT.of("$f", "@a:x"), Column::PROMPT.of("$e", "@b:x"), Column::PLACEHOLDER.of("$e", "@a:x")]
+        {
             assert_eq!(key.decrypt(&elsewhere, &stored), None);
         }
         assert_eq!([key.decrypt(&cell, &stored[4..]), key.decrypt(&cell, "")], [None, None]);

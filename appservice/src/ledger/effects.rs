@@ -26,7 +26,9 @@ impl Transaction<'_> {
                     cancel_requests::insert(self, &by, &room, &sender, &target);
                 }
                 Effect::Enqueue(draft) => outbox::insert(self, *draft, None),
-                Effect::Rewrite { marker, ghost, content, due_at } => outbox::rewrite(self, &marker, &ghost, content, due_at),
+                Effect::Rewrite { marker, ghost, content, due_at } => {
+                    outbox::rewrite(self, &marker, &ghost, content, due_at)
+                }
                 Effect::Hurry(ids) => outbox::hurry(self, &ids),
                 Effect::Withdraw(ids) => outbox::delete(self, &ids),
                 Effect::Settle { id, delivery } => outbox::settle(self, id, &delivery),

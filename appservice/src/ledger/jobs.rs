@@ -101,7 +101,9 @@ impl Work for Job {
                 number: row.turn,
                 began_at: row.turn_began_at,
                 prompt: key.decrypt_json(&cell(Column::PROMPT), row.prompt.as_deref()),
-                placeholder: key.decrypt_json(&cell(Column::PLACEHOLDER), row.placeholder.as_deref()).unwrap_or_default(),
+                placeholder: key
+                    .decrypt_json(&cell(Column::PLACEHOLDER), row.placeholder.as_deref())
+                    .unwrap_or_default(),
             },
             mention: Mention {
                 matrix_event_id: row.matrix_event_id,
@@ -146,7 +148,10 @@ pub fn open_behind(key: &ContentKey, room: &RoomId, event: &EventId) -> Query<Ve
 }
 
 pub fn awaiting_input_from(key: &ContentKey, room: &RoomId, asker: &UserId) -> Query<Vec<JobSnapshot>> {
-    snapshots(key, sql!(format!("{OPEN} AND room_id = $1 AND sender_mxid = $2 AND state = 'awaiting_input'"), room, asker))
+    snapshots(
+        key,
+        sql!(format!("{OPEN} AND room_id = $1 AND sender_mxid = $2 AND state = 'awaiting_input'"), room, asker),
+    )
 }
 
 /// The ghosts for which the event is a job or a control.

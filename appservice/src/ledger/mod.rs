@@ -36,7 +36,10 @@ pub use records::{Backlog, EventRecord, JobFilter, JobRecord, Records, RoomRecor
 pub use schema::{SCHEMA, embedded};
 pub use signals::{Nudged, Signals};
 pub use sotto_common::sql::Query;
-use sotto_common::{key_file::KeyFile, sql::{self, Database, IntoQuery, Location}};
+use sotto_common::{
+    key_file::KeyFile,
+    sql::{self, Database, IntoQuery, Location},
+};
 pub use transaction::{Durable, Transaction};
 
 #[derive(Debug, thiserror::Error)]

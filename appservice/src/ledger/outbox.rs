@@ -81,13 +81,14 @@ pub fn claims(stamps: &[&Stamp]) -> Query<Claims> {
         WHERE marker IN (SELECT value FROM json_each($1)) AND first_attempt_at IS NOT NULL";
     let markers = Json(Vec::from_iter(stamps.iter().map(|stamp| &stamp.marker)));
     let claimed = Query::<Vec<(String, Timestamp)>>::all(sql!(claimed, markers));
-    (claimed, Query::one(sql!("SELECT forgotten_at FROM bridge_ledger"))).into_query().map(|(claimed, (forgotten_at,))| {
-        Claims { first_claimed_at: claimed.into_iter().collect(), forgotten_at }
-    })
+    (claimed, Query::one(sql!("SELECT forgotten_at FROM bridge_ledger")))
+        .into_query()
+        .map(|(claimed, (forgotten_at,))| Claims { first_claimed_at: claimed.into_iter().collect(), forgotten_at })
 }
 
 pub fn has(marker: &str) -> Query<bool> {
-    Query::<Option<(i64,)>>::optional(sql!("SELECT id FROM bridge_outbox WHERE marker = $1", marker)).map(|row| row.is_some())
+    Query::<Option<(i64,)>>::optional(sql!("SELECT id FROM bridge_outbox WHERE marker = $1", marker))
+        .map(|row| row.is_some())
 }
 
 /// The delayed events that must be kept from firing.
@@ -134,7 +135,13 @@ pub(super) fn insert(transaction: &mut Transaction, draft: Draft, new_job: Optio
     transaction.wakes.queue_at(Queue::Outbox, due_at);
 }
 
-pub(super) fn rewrite(transaction: &mut Transaction, marker: &str, ghost: &UserId, content: Content, due_at: Timestamp) {
+pub(super) fn rewrite(
+    transaction: &mut Transaction,
+    marker: &str,
+    ghost: &UserId,
+    content: Content,
+    due_at: Timestamp,
+) {
     let rewrite =
         "UPDATE bridge_outbox SET content = $2, file_bytes = NULL, due_at = $3, lease_owner = NULL, failures = 0,
         retries = NULL WHERE marker = $1";
@@ -171,7 +178,9 @@ pub(super) fn settle(transaction: &mut Transaction, id: i64, delivery: &Delivery
     transaction.write(match delivery {
         Delivery::Sent(event) => sql!(clear, id, event, no_delay),
         Delivery::Armed(delay) => sql!(clear, id, no_event, delay),
-        Delivery::Done | Delivery::Withheld | Delivery::Unreadable | Delivery::Impossible => sql!(clear, id, no_event, no_delay),
+        Delivery::Done | Delivery::Withheld | Delivery::Unreadable | Delivery::Impossible => {
+            sql!(clear, id, no_event, no_delay)
+        }
         Delivery::Moved(room) => sql!(
             "UPDATE bridge_outbox SET room_id = $2, lease_owner = NULL, failures = 0, retries = NULL WHERE id = $1",
             id,

@@ -149,7 +149,8 @@ impl Records<'_> {
 
     /// The people whose mentions have been refused for their device since then, the latest first.
     pub async fn untrusted_senders(self, since: Timestamp) -> Result<Vec<UntrustedSender>> {
-        let senders = "SELECT sender_mxid, COUNT(*) AS mentions, MAX(received_at) AS last_at FROM bridge_encrypted_intake
+        let senders =
+            "SELECT sender_mxid, COUNT(*) AS mentions, MAX(received_at) AS last_at FROM bridge_encrypted_intake
             WHERE terminal_reason = $1 AND received_at > $2 GROUP BY sender_mxid ORDER BY 3 DESC";
         Ok(self.0.read(sql!(senders, EnvelopeEnd::UntrustedDevice, since)).await?)
     }

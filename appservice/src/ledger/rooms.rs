@@ -63,7 +63,8 @@ pub fn start_cursor(transaction: &mut Transaction, room: &RoomId, cursor: &str) 
 
 /// After a later join the room is welcomed again, and what was said meanwhile is not caught up on.
 pub fn reset(transaction: &mut Transaction, room: &RoomId) {
-    let reset = "UPDATE bridge_rooms SET catch_up_cursor = NULL, welcomed_at = NULL, paused_at = NULL WHERE room_id = $1";
+    let reset =
+        "UPDATE bridge_rooms SET catch_up_cursor = NULL, welcomed_at = NULL, paused_at = NULL WHERE room_id = $1";
     transaction.write(sql!(reset, room));
 }
 

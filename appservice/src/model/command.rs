@@ -8,10 +8,17 @@ pub enum Command {
     Agents,
     Budget,
     Cancel,
-    Ask { name: Private<String>, text: Private<String> },
-    Forget { name: Private<String> },
+    Ask {
+        name: Private<String>,
+        text: Private<String>,
+    },
+    Forget {
+        name: Private<String>,
+    },
     /// Not typed: a client asks to compare emoji with this user.
-    Verify { ghost: UserId },
+    Verify {
+        ghost: UserId,
+    },
 }
 
 impl Command {

@@ -40,7 +40,8 @@ pub struct Stamp {
 
 impl Stamp {
     fn read(content: &Value, sent_at: Timestamp) -> Option<Self> {
-        let marker = content[MARKER_KEY].as_str().filter(|marker| marker.bytes().all(|byte| byte.is_ascii_graphic()))?;
+        let marker =
+            content[MARKER_KEY].as_str().filter(|marker| marker.bytes().all(|byte| byte.is_ascii_graphic()))?;
         Some(Self { marker: marker.into(), claimed_at: Timestamp(content[CLAIMED_AT_KEY].as_i64()?), sent_at })
     }
 }

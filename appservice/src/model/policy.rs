@@ -127,7 +127,10 @@ pub enum Senders {
     User(UserId),
     Server(String),
     /// The user IDs that start so, on one server or on any.
-    Prefix { start: String, server: Option<String> },
+    Prefix {
+        start: String,
+        server: Option<String>,
+    },
 }
 
 impl Senders {
@@ -223,9 +226,14 @@ mod tests {
     fn denying_one_user_lets_no_bridge_in_and_only_a_bridges_own_prefix_does() {
         let prefix = |start: &str| Senders::Prefix { start: start.into(), server: Some("home".into()) };
         let deny = ["@spammer:home", "@telegram_9*"].map(|text| Senders::parse(text).unwrap()).into();
-        let policy = Policy { allow: ["@", "@telegram_", "@_slack_"].map(prefix).into(), deny, ..Policy::allowing(&[]) };
+        let policy =
+            Policy { allow: ["@", "@telegram_", "@_slack_"].map(prefix).into(), deny, ..Policy::allowing(&[]) };
         let admits = |user: &&str| policy.admits(&user.parse().unwrap(), &"!r".parse().unwrap()).is_ok();
         assert!(["@member:home", "@telegram_1:home", "@_slack_1:home"].iter().all(admits));
-        assert!(!["@spammer:home", "@signal_1:home", "@_irc_1:home", "@telegram_1:away", "@telegram_9:home"].iter().any(admits));
+        assert!(
+            !["@spammer:home", "@signal_1:home", "@_irc_1:home", "@telegram_1:away", "@telegram_9:home"]
+                .iter()
+                .any(admits)
+        );
     }
 }

@@ -8,7 +8,13 @@ use super::{
     routing::{Routed, ghost_named},
 };
 use crate::model::{
-    Timestamp, UserId, budget::{Budget, Spent}, catalogue, command::Command, effect::Effect, event::Origin, limits::Buckets,
+    Timestamp, UserId,
+    budget::{Budget, Spent},
+    catalogue,
+    command::Command,
+    effect::Effect,
+    event::Origin,
+    limits::Buckets,
     room::RoomFacts,
 };
 
@@ -39,7 +45,11 @@ impl Invocation<'_> {
             Command::Cancel => catalogue::NOTHING_TO_CANCEL.into(),
             Command::Help => catalogue::HELP.into(),
             Command::Agents => catalogue::agents(usable.iter().map(Arc::as_ref)),
-            Command::Budget => catalogue::budgets(usable.iter().map(|agent| (&*agent.name, Budget::both(agent, &origin.room, &origin.sender, self.budgets)))),
+            Command::Budget => catalogue::budgets(
+                usable
+                    .iter()
+                    .map(|agent| (&*agent.name, Budget::both(agent, &origin.room, &origin.sender, self.budgets))),
+            ),
             Command::Verify { ghost } => {
                 effects.push(notices::decline_verification(origin, ghost).into());
                 catalogue::VERIFICATION_DECLINED.into()

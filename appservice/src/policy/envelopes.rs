@@ -168,8 +168,12 @@ mod tests {
             (&[UntrustedDevice, UntrustedDevice], true, &["have not verified", "have not verified"]),
         ] {
             let mention = || is_read.then_some(ReadMention { thread: None });
-            let losses =
-                Vec::from_iter(ends.iter().map(|end| Loss { origin: origin(ASKER), is_withheld: false, end: *end, mention: mention() }));
+            let losses = Vec::from_iter(ends.iter().map(|end| Loss {
+                origin: origin(ASKER),
+                is_withheld: false,
+                end: *end,
+                mention: mention(),
+            }));
             let said = said(&report(&losses, &room(&[A]), vec![keyless], &mut Buckets::default(), &rules(), NOW));
             assert_eq!(said.len(), expected.len(), "{ends:?}");
             assert!(said.iter().zip(expected).all(|(said, expected)| said.contains(expected)), "{said:?}");

@@ -46,7 +46,8 @@ mod tests {
 
     #[test]
     fn only_a_stamp_that_the_ledger_should_know_and_does_not_is_a_rollback() {
-        let claims = Claims { first_claimed_at: [("known".into(), Timestamp(200))].into(), forgotten_at: Timestamp(100) };
+        let claims =
+            Claims { first_claimed_at: [("known".into(), Timestamp(200))].into(), forgotten_at: Timestamp(100) };
         for (case, marker, claimed_at, sent_at, expected) in [
             ("sent by any replica", "known", 200, 201, None),
             ("a delayed notice", "known", 200, 900, None),

@@ -131,7 +131,10 @@ pub async fn settle(
 ) -> Result<(), RetryReason> {
     let message = &claimed.work.message;
     let mut transaction = ledger.begin(&[message.prompt_room.as_ref().unwrap_or(&message.room_id)], now).await?;
-    let job = message.job_id.filter(|_| message.kind != Kind::Notice).map_or(Query::ready(None), |job| jobs::find(&ledger.key, job));
+    let job = message
+        .job_id
+        .filter(|_| message.kind != Kind::Notice)
+        .map_or(Query::ready(None), |job| jobs::find(&ledger.key, job));
     match transaction.read_under(&claimed.lease, job).await? {
         Some(job) => {
             let mut plan = JobPlan::new(job, conduct, now);

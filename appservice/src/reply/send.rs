@@ -34,7 +34,8 @@ impl Replies {
     ) -> Result<Delivery, RetryReason> {
         let Outgoing { room_id, ghost_mxid: ghost, marker, device_id, .. } = message;
         let room = self.homeserver.room(room_id, ghost);
-        if let Some((first_attempt_at, pinned_device)) = message.earlier_attempt(self.ledger.connected_at(clock::now())) {
+        if let Some((first_attempt_at, pinned_device)) = message.earlier_attempt(self.ledger.connected_at(clock::now()))
+        {
             let is_same_device = device_id.is_some() && device_id.as_deref() == pinned_device;
             let is_deduplicated =
                 is_same_device && (first_attempt_at..first_attempt_at + DEDUPLICATION_LASTS).contains(&clock::now());

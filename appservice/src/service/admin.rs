@@ -23,13 +23,18 @@ pub fn router(service: Arc<Service>, layout: Layout) -> Router {
     let (reloaded, watched) = (service.clone(), service.clone());
     let agents_down = async move || Json(watched.agents_down());
     let (compared, saved) = (service.clone(), layout.clone());
-    let needing_restart = async move || respond(Config::load(&saved).map(|saved| compared.config.needing_restart(&saved)));
+    let needing_restart =
+        async move || respond(Config::load(&saved).map(|saved| compared.config.needing_restart(&saved)));
     let reload = async move || respond(reload(&reloaded, &layout));
     let intervene = async move |Json(intervention)| {
         let applied = operator::intervene(&service.ledger, &service.rules.conduct, intervention, clock::now()).await;
         respond(applied.map_err(Into::into))
     };
-    health.route("/reload", post(reload)).route("/intervene", post(intervene)).route("/agents-down", post(agents_down)).route("/needing-restart", post(needing_restart))
+    health
+        .route("/reload", post(reload))
+        .route("/intervene", post(intervene))
+        .route("/agents-down", post(agents_down))
+        .route("/needing-restart", post(needing_restart))
 }
 
 fn respond<T>(result: Result<T>) -> Result<Json<T>, (StatusCode, String)> {

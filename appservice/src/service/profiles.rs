@@ -63,7 +63,9 @@ async fn set(service: &Service, agent: &Arc<Agent>) -> Result<()> {
         anyhow::Ok((name, avatar))
     };
     match read.await {
-        Ok((name, avatar)) => publish(service, &agent.ghost, if name.is_empty() { own_name } else { &name }, avatar).await,
+        Ok((name, avatar)) => {
+            publish(service, &agent.ghost, if name.is_empty() { own_name } else { &name }, avatar).await
+        }
         Err(error) => {
             // The ghost may join rooms meanwhile, and must not pass for a person.
             if ledger.read(ghosts::profile(&agent.ghost)).await?.is_none() {

@@ -7,7 +7,13 @@ use sotto_common::layout::Layout;
 use tokio::time::sleep;
 
 use super::Service;
-use crate::{clock, config::Config, intake::rooms::review_reading, ledger::{memberships, rooms}, retry::retry_commit};
+use crate::{
+    clock,
+    config::Config,
+    intake::rooms::review_reading,
+    ledger::{memberships, rooms},
+    retry::retry_commit,
+};
 
 const LOOK_INTERVAL: Duration = Duration::from_secs(2);
 const ROOMS_PER_READ: usize = 500;

@@ -268,7 +268,12 @@ impl Sidecar {
     }
 
     /// The content of the encrypted event, and the device that sealed it.
-    pub async fn seal(&self, audience: Audience<'_>, event_type: EventType, message: &Private<Value>) -> Result<(Value, String)> {
+    pub async fn seal(
+        &self,
+        audience: Audience<'_>,
+        event_type: EventType,
+        message: &Private<Value>,
+    ) -> Result<(Value, String)> {
         let (ghost, event_type, content) = (audience.ghost, event_type.to_string(), message.0.to_string());
         let request = proto::SealRequest { audience: Some(audience.into()), event_type, content };
         let sealed = self.0.call(ghost, request, async |mut client, request| client.seal(request).await).await?;

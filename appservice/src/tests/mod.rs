@@ -30,7 +30,10 @@ mod model;
 use std::{sync::Arc, time::Duration};
 
 use serde_json::{Value, json};
-use sotto_common::{key_file::KeyFile, sql::{Location, scratch_database}};
+use sotto_common::{
+    key_file::KeyFile,
+    sql::{Location, scratch_database},
+};
 use tempfile::TempDir;
 
 use crate::{
@@ -78,7 +81,12 @@ fn addressed(ghosts: &[&str]) -> Value {
 }
 
 fn unopened(envelope: Envelope, next: Next) -> Attempt {
-    Attempt { finding: Finding { envelope, message_index: None, next }, mention: None, request: None, is_withheld: false }
+    Attempt {
+        finding: Finding { envelope, message_index: None, next },
+        mention: None,
+        request: None,
+        is_withheld: false,
+    }
 }
 
 fn question(text: &str) -> Question {
@@ -246,7 +254,12 @@ impl Fixture {
     async fn send_all(&self) -> Vec<String> {
         let mut texts = Vec::new();
         while let Some(claimed) = self.claim_up_to::<ClaimedMessage>(1).await.pop() {
-            texts.push(claimed.work.message.as_sent(claimed.work.content.clone().unwrap(), false).0.0["body"].as_str().unwrap().to_owned());
+            texts.push(
+                claimed.work.message.as_sent(claimed.work.content.clone().unwrap(), false).0.0["body"]
+                    .as_str()
+                    .unwrap()
+                    .to_owned(),
+            );
             self.settle(&claimed, Delivery::Sent(id(&format!("$sent{}", claimed.lease.id)))).await;
         }
         texts

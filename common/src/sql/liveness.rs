@@ -6,7 +6,10 @@
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use secrecy::SecretString;
-use sqlx::{Executor, postgres::{PgListener, PgPoolOptions}};
+use sqlx::{
+    Executor,
+    postgres::{PgListener, PgPoolOptions},
+};
 use tokio::{
     sync::{Mutex, broadcast, watch},
     time::{Instant, MissedTickBehavior, interval, sleep, timeout},

@@ -15,7 +15,8 @@ const UNDEMANDING: [&str; 3] = ["disable", "prefer", "false"];
 /// The error quotes no value.
 pub fn options(text: &str) -> Result<PgConnectOptions, String> {
     let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "postgres" | "postgresql"));
-    let mut url = url.ok_or("expected a URL like postgres://user:password@host/database; leave it out to use SQLite")?;
+    let mut url =
+        url.ok_or("expected a URL like postgres://user:password@host/database; leave it out to use SQLite")?;
     let mut parameters = Vec::from_iter(url.query_pairs().into_owned());
     let is_root = |name: &str| ROOT_CERTIFICATE.contains(&name);
     for (name, value) in &parameters {

@@ -58,7 +58,8 @@ pub async fn verify(layout: &Layout, ghost: &str, user: String) -> Result<()> {
         match response.stage() {
             Stage::Comparing if answer.is_none() => {
                 println!("\n  {}\n\nDoes {user} see the same, in the same order? [y/N]", response.emoji.join("\n  "));
-                answer = Some(spawn_blocking(|| stdin().lines().next().and_then(Result::ok).unwrap_or_default()).fuse());
+                answer =
+                    Some(spawn_blocking(|| stdin().lines().next().and_then(Result::ok).unwrap_or_default()).fuse());
             }
             Stage::Waiting | Stage::Comparing => {}
             Stage::Verified => {

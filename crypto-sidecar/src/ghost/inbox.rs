@@ -4,16 +4,15 @@ use std::{collections::BTreeMap, time::Duration};
 
 use matrix_sdk_common::deserialized_responses::ProcessedToDeviceEvent;
 use matrix_sdk_crypto::{DecryptionSettings, EncryptionSyncChanges, TrustRequirement, store::types::RoomKeyInfo};
-use ruma::{OneTimeKeyAlgorithm, UInt, UserId, api::client::keys::upload_keys::v3 as upload, events::AnyToDeviceEvent, serde::Raw};
+use ruma::{
+    OneTimeKeyAlgorithm, UInt, UserId, api::client::keys::upload_keys::v3 as upload, events::AnyToDeviceEvent,
+    serde::Raw,
+};
 use sotto_common::{backoff::Backoff, homeserver};
 use tokio::time::{Instant, sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::{
-    FRESHNESS, Ghost,
-    provision::stopped,
-    rollback::ROLLED_BACK,
-};
+use super::{FRESHNESS, Ghost, provision::stopped, rollback::ROLLED_BACK};
 use crate::{
     fault::Fault,
     findings::Finding,

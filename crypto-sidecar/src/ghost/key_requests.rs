@@ -5,17 +5,15 @@
 use matrix_sdk_crypto::{
     olm::InboundGroupSession,
     store::{CryptoStore, types::RoomKeyInfo},
-    types::{
-        events::{
-            olm_v1::DecryptedForwardedRoomKeyEvent,
-            room::encrypted::{EncryptedToDeviceEvent, OlmV1Curve25519AesSha2Content, ToDeviceEncryptedEventContent},
-        },
+    types::events::{
+        olm_v1::DecryptedForwardedRoomKeyEvent,
+        room::encrypted::{EncryptedToDeviceEvent, OlmV1Curve25519AesSha2Content, ToDeviceEncryptedEventContent},
     },
     vodozemac::olm::OlmMessage,
 };
 use ruma::{
-    DeviceKeyAlgorithm, OwnedDeviceId, OwnedRoomId, RoomId, TransactionId, UserId, events::AnyToDeviceEvent, serde::Raw,
-    to_device::DeviceIdOrAllDevices,
+    DeviceKeyAlgorithm, OwnedDeviceId, OwnedRoomId, RoomId, TransactionId, UserId, events::AnyToDeviceEvent,
+    serde::Raw, to_device::DeviceIdOrAllDevices,
 };
 use secrecy::zeroize::Zeroizing;
 use serde::Deserialize;
@@ -47,7 +45,13 @@ fn counter(session: &str) -> String {
 
 impl Ghost {
     /// Asks once more, if fewer than `due` requests have been made and the ghost's budget allows.
-    pub async fn request_key(&mut self, room: &RoomId, sender: &UserId, hint: &SessionHint, due: usize) -> Result<(), Fault> {
+    pub async fn request_key(
+        &mut self,
+        room: &RoomId,
+        sender: &UserId,
+        hint: &SessionHint,
+        due: usize,
+    ) -> Result<(), Fault> {
         let made = self.requests_made(&hint.session_id).await?;
         if made >= due || sender == self.machine.user_id() || !self.awaited.spend_request(Instant::now()) {
             return Ok(());
@@ -95,7 +99,11 @@ impl Ghost {
     }
 
     /// A session's maker has sent its key. If the machine has kept a copy from the backup, that now counts as theirs.
-    pub async fn vouch_for_restored_key(&self, encrypted: &Raw<AnyToDeviceEvent>, named: &NamedSession) -> Result<(), Fault> {
+    pub async fn vouch_for_restored_key(
+        &self,
+        encrypted: &Raw<AnyToDeviceEvent>,
+        named: &NamedSession,
+    ) -> Result<(), Fault> {
         let stored = self.store.get_inbound_group_session(&named.room_id, &named.session_id).await?;
         match (stored, olm_content(encrypted)) {
             (Some(stored), Some(olm)) if stored.has_been_imported() && stored.sender_key() == olm.sender_key => {
@@ -108,7 +116,8 @@ impl Ghost {
     async fn save_as_authentic(&self, session: &InboundGroupSession) -> Result<(), Fault> {
         let mut pickle = session.pickle().await;
         pickle.imported = false;
-        let session = InboundGroupSession::from_pickle(pickle).map_err(|_| Fault::Store("a room key is damaged".into()))?;
+        let session =
+            InboundGroupSession::from_pickle(pickle).map_err(|_| Fault::Store("a room key is damaged".into()))?;
         Ok(self.store.save_inbound_group_sessions(vec![session], None).await?)
     }
 

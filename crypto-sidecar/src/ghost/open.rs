@@ -93,7 +93,8 @@ impl Ghost {
             Err(unopened) => return Ok(Err(unopened)),
         };
         if purpose == Purpose::Request {
-            let session = self.machine.store().get_inbound_group_session(&options.room, &sealed.hint.session_id).await?;
+            let session =
+                self.machine.store().get_inbound_group_session(&options.room, &sealed.hint.session_id).await?;
             if session.is_none_or(|session| session.has_been_imported()) {
                 return Ok(Err(Unopened::RestoredKey));
             }

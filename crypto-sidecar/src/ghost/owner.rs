@@ -99,7 +99,8 @@ impl Handle {
     }
 
     pub async fn verify(&self, user: OwnedUserId, next: Move) -> Result<VerifyResponse, Fault> {
-        self.call_with_fetches((user, next), |ghost, (user, next), asked| ghost.verify(user, *next, asked).boxed()).await
+        self.call_with_fetches((user, next), |ghost, (user, next), asked| ghost.verify(user, *next, asked).boxed())
+            .await
     }
 
     /// Makes the fetches that `work` needs here, in the caller's task, while the owner serves others.

@@ -6,7 +6,11 @@ use matrix_sdk_crypto::{OlmMachine, store::CryptoStore};
 use ruma::{DeviceId, UserId};
 
 use super::{Ghost, Surroundings, identity::Published, recovery::revive};
-use crate::{fault::Fault, homeserver::{Homeserver, Witness}, store::GhostStore};
+use crate::{
+    fault::Fault,
+    homeserver::{Homeserver, Witness},
+    store::GhostStore,
+};
 
 /// In the store: why the ghost is stopped, where a look at the homeserver would not show it.
 pub const STOPPED: &str = "sotto.stopped";
@@ -23,7 +27,8 @@ impl Ghost {
         let store = surroundings.lease(user).await?;
         let as_user = Homeserver::new(&surroundings.transport, user);
         // An upload overwrites identity keys without a check, so look first.
-        let (published, witness) = tokio::try_join!(Published::query(&as_user, user), async { Ok(as_user.witness().await?) })?;
+        let (published, witness) =
+            tokio::try_join!(Published::query(&as_user, user), async { Ok(as_user.witness().await?) })?;
         let mut ghost = match (witness.is_retired, store.lineage().await?.needs_new_device) {
             (true, _) if may_revive => revive(&surroundings, user).await?,
             (true, _) => return Err(Fault::Retired),

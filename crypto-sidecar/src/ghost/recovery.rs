@@ -7,7 +7,10 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use matrix_sdk_crypto::{
     olm::ExportedRoomKey,
     secret_storage::AesHmacSha2EncryptedData,
-    store::{CryptoStore, types::{BackupDecryptionKey, Changes}},
+    store::{
+        CryptoStore,
+        types::{BackupDecryptionKey, Changes},
+    },
     types::{CrossSigningSecrets, SecretsBundle},
     vodozemac::Ed25519SecretKey,
 };
@@ -23,7 +26,11 @@ use super::{
     identity::Published,
     provision::{STOPPED, stopped},
 };
-use crate::{fault::Fault, homeserver::{Homeserver, Witness}, store::GhostStore};
+use crate::{
+    fault::Fault,
+    homeserver::{Homeserver, Witness},
+    store::GhostStore,
+};
 
 const KEYS_PER_IMPORT: usize = 2_000;
 
@@ -103,10 +110,11 @@ pub async fn retire(surroundings: &Surroundings, user: &UserId) -> Result<(), Fa
 
 /// Gives a retired ghost its identity back, on a new device and with no room keys.
 pub(super) async fn revive(surroundings: &Arc<Surroundings>, user: &UserId) -> Result<Ghost, Fault> {
-    let secrets = read_secrets(surroundings, user).await.map_err(|error| match error.downcast::<homeserver::Error>() {
-        Ok(error) => error.into(),
-        Err(_) => stopped(user, "was retired under another recovery key"),
-    })?;
+    let secrets =
+        read_secrets(surroundings, user).await.map_err(|error| match error.downcast::<homeserver::Error>() {
+            Ok(error) => error.into(),
+            Err(_) => stopped(user, "was retired under another recovery key"),
+        })?;
     surroundings.store.delete(user).await?;
     rebuild(surroundings, user, secrets, |_, _| {}).await
 }
@@ -162,7 +170,11 @@ impl Ghost {
     }
 
     /// They are marked as imported, which is what keeps them from authorising anything.
-    pub async fn restore_room_keys(&self, key: &BackupDecryptionKey, progress: impl Fn(usize, usize)) -> Result<(), Fault> {
+    pub async fn restore_room_keys(
+        &self,
+        key: &BackupDecryptionKey,
+        progress: impl Fn(usize, usize),
+    ) -> Result<(), Fault> {
         let public_key = key.megolm_v1_public_key().to_base64();
         let Some(backup) = self.homeserver.latest_backup().await?.filter(|backup| backup.has_key(&public_key)) else {
             return Ok(());

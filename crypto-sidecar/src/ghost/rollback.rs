@@ -43,7 +43,9 @@ impl Ghost {
         let lineage = self.store.lineage().await?;
         let generation = lineage.generation.max(witness.generation).saturating_add(1);
         // Stored first, so that a crash here is no rollback.
-        self.store.set_lineage(Lineage { generation, restored_at: self.surroundings.store.restored_at, ..lineage }).await?;
+        self.store
+            .set_lineage(Lineage { generation, restored_at: self.surroundings.store.restored_at, ..lineage })
+            .await?;
         let device_id = Some(self.machine.device_id().to_owned());
         Ok(self.homeserver.set_witness(&Witness { generation, device_id, is_retired: false }).await?)
     }
@@ -68,11 +70,19 @@ impl Ghost {
         Ok(self.store.set_lineage(Lineage { needs_new_device: true, ..self.store.lineage().await? }).await?)
     }
 
-    /// If it is interrupted, it starts over.
-    pub async fn with_new_device(surroundings: Arc<Surroundings>, user: &UserId, old: GhostStore) -> Result<Self, Fault> {
-        old.forget_device().await?;
-        let mut ghost = Self::load(surroundings.clone(), user, surroundings.lease(user).await?, true).await?;
-        ghost.machine.store().set_value(PUBLISHED, &false).await?;
+    /// If it is interrupted, it is run again. A device that was never published is then used, not replaced.
+    pub async fn with_new_device(
+        surroundings: Arc<Surroundings>,
+        user: &UserId,
+        store: GhostStore,
+    ) -> Result<Self, Fault> {
+        let mut ghost = Self::load(surroundings.clone(), user, store, true).await?;
+        if ghost.was_published().await? {
+            ghost.store.hold_back().await;
+            ghost.machine.store().set_value(PUBLISHED, &false).await?;
+            ghost.store.forget_device().await?;
+            ghost = Self::load(surroundings.clone(), user, surroundings.lease(user).await?, true).await?;
+        }
         ghost.machine.store().set_value(STOPPED, &None::<&str>).await?;
         ghost.check_identity(&Published::query(&Homeserver::new(&surroundings.transport, user), user).await?).await?;
         ghost.publish().await?;

@@ -85,7 +85,12 @@ impl Ghost {
     }
 
     /// The room's key must just have been shared.
-    pub async fn encrypt(&self, room: &RoomId, event_type: &str, content: &Raw<AnyMessageLikeEventContent>) -> Result<Box<RawValue>, Fault> {
+    pub async fn encrypt(
+        &self,
+        room: &RoomId,
+        event_type: &str,
+        content: &Raw<AnyMessageLikeEventContent>,
+    ) -> Result<Box<RawValue>, Fault> {
         // The machine stores the session after each use, but a stored one is never resumed.
         self.store.hold_back().await;
         let sealed = self.machine.encrypt_room_event_raw(room, event_type, content).await;

@@ -76,12 +76,16 @@ impl Ghost {
                     self.vouch_for_restored_key(&event, &named).await?;
                 }
                 (_, "m.room_key.withheld") => aftermath.sessions.extend(field(raw, "content")),
-                (_, "m.key.verification.request") => aftermath.verifications.extend(field(raw, "sender").zip(field(raw, "content"))),
+                (_, "m.key.verification.request") => {
+                    aftermath.verifications.extend(field(raw, "sender").zip(field(raw, "content")))
+                }
                 _ => {}
             }
         }
         aftermath.has_keys |= !keys.is_empty();
-        aftermath.sessions.extend(keys.into_iter().map(|key| NamedSession { room_id: key.room_id, session_id: key.session_id }));
+        aftermath
+            .sessions
+            .extend(keys.into_iter().map(|key| NamedSession { room_id: key.room_id, session_id: key.session_id }));
         Ok(())
     }
 
@@ -100,7 +104,10 @@ impl Ghost {
             let reason = "Ask the agent's operator to start the verification.";
             let cancel = json!({ "transaction_id": request.transaction_id, "code": "m.user", "reason": reason });
             // If this fails, the request times out by itself.
-            let _ = self.homeserver.send_plain(&user, request.from_device.into(), "m.key.verification.cancel", &cancel).await;
+            let _ = self
+                .homeserver
+                .send_plain(&user, request.from_device.into(), "m.key.verification.cancel", &cancel)
+                .await;
         }
     }
 }

@@ -101,7 +101,9 @@ impl Ghost {
             _ if request.is_done() || sas.as_ref().is_some_and(Sas::is_done) => {
                 // It counts once the homeserver shows the ghost's signature on the person's identity.
                 if !self.current_identity(&flow.room.person).await?.is_verified() {
-                    return Err(Fault::Refused("the emoji matched, but that device could not vouch for its owner's identity"));
+                    return Err(Fault::Refused(
+                        "the emoji matched, but that device could not vouch for its owner's identity",
+                    ));
                 }
                 (Stage::Verified, Vec::new())
             }
@@ -119,7 +121,8 @@ impl Ghost {
             Some(Membership::Join) => {}
             _ => return Ok(Stage::Cancelled),
         }
-        let (identity, methods) = (self.current_identity(&flow.room.person).await?, Some(vec![VerificationMethod::SasV1]));
+        let (identity, methods) =
+            (self.current_identity(&flow.room.person).await?, Some(vec![VerificationMethod::SasV1]));
         let invitation = RoomMessageEventContent::new(identity.verification_request_content(methods.clone()));
         let event = self.say_in(&flow.room, &invitation).await?;
         flow.request = Some(identity.request_verification(&flow.room.id, &event, methods));
@@ -135,7 +138,9 @@ impl Ghost {
                 let (messages, signature) = sas.confirm().await?;
                 moves.extend(messages.into_iter().map(Into::into).chain(signature.map(Into::into)));
             }
-            (Some(sas), _) if matches!(sas.state(), SasState::Started { .. }) => moves.extend(sas.accept().map(Into::into)),
+            (Some(sas), _) if matches!(sas.state(), SasState::Started { .. }) => {
+                moves.extend(sas.accept().map(Into::into))
+            }
             (None, _) if matches!(request.state(), VerificationRequestState::Ready { .. }) => {
                 moves.extend(request.start_sas().await?.map(|(_, start)| start.into()));
             }
@@ -149,7 +154,11 @@ impl Ghost {
     }
 
     /// Only what this verification makes is sent. The machine would also offer secrets to devices that ask.
-    async fn send_verification_message(&mut self, room: &VerificationRoom, outgoing: OutgoingRequest) -> Result<(), Fault> {
+    async fn send_verification_message(
+        &mut self,
+        room: &VerificationRoom,
+        outgoing: OutgoingRequest,
+    ) -> Result<(), Fault> {
         match outgoing.request() {
             AnyOutgoingRequest::RoomMessage(message) if message.room_id == room.id => {
                 let event = self.say_in(room, &*message.content).await?;

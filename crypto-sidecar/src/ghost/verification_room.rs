@@ -31,7 +31,9 @@ impl Ghost {
 
     /// Does nothing if none is open.
     pub async fn leave_verification_room(&self) -> Result<(), Fault> {
-        let Some(Some(room)) = self.machine.store().get_value::<Option<OwnedRoomId>>(OPEN_ROOM).await? else { return Ok(()) };
+        let Some(Some(room)) = self.machine.store().get_value::<Option<OwnedRoomId>>(OPEN_ROOM).await? else {
+            return Ok(());
+        };
         match self.homeserver.leave(&room).await {
             Err(error) if !error.is_final() => Err(error.into()),
             _ => Ok(self.machine.store().set_value(OPEN_ROOM, &None::<OwnedRoomId>).await?),
@@ -39,7 +41,10 @@ impl Ghost {
     }
 
     /// The person's events that have not been returned before, oldest first. One that lacks its key comes later.
-    pub async fn read_verification_room(&mut self, room: &mut VerificationRoom) -> Result<Vec<AnyMessageLikeEvent>, Fault> {
+    pub async fn read_verification_room(
+        &mut self,
+        room: &mut VerificationRoom,
+    ) -> Result<Vec<AnyMessageLikeEvent>, Fault> {
         let latest = self.homeserver.latest_events(&room.id).await?;
         // After the read, so that the keys of those events have come.
         self.drain_inbox().await?;
@@ -48,7 +53,8 @@ impl Ghost {
             let event = match raw.deserialize() {
                 Ok(event) if event.sender() != room.person || room.read.contains(event.event_id()) => continue,
                 Ok(AnyMessageLikeEvent::RoomEncrypted(_)) => {
-                    let decrypted = self.machine.decrypt_room_event(raw.cast_ref_unchecked(), &room.id, &DECRYPT_ALL).await;
+                    let decrypted =
+                        self.machine.decrypt_room_event(raw.cast_ref_unchecked(), &room.id, &DECRYPT_ALL).await;
                     decrypted.ok().and_then(|decrypted| decrypted.event.deserialize_as_unchecked().ok())
                 }
                 event => event.ok(),
@@ -59,7 +65,11 @@ impl Ghost {
     }
 
     /// Its key also goes to the signed devices of an identity that has changed, which is what is to be verified.
-    pub async fn say_in(&mut self, room: &VerificationRoom, content: &impl MessageLikeEventContent) -> Result<OwnedEventId, Fault> {
+    pub async fn say_in(
+        &mut self,
+        room: &VerificationRoom,
+        content: &impl MessageLikeEventContent,
+    ) -> Result<OwnedEventId, Fault> {
         // Held back, so that the exception is never stored.
         self.store.hold_back().await;
         for device in Vec::from_iter(self.machine.get_user_devices(&room.person, None).await?.devices()) {
@@ -67,7 +77,8 @@ impl Ghost {
                 device.set_local_trust(LocalTrust::Unset).await?;
             }
         }
-        let shares = self.machine.share_room_key(&room.id, [&*room.person].into_iter(), EncryptionSettings::default()).await?;
+        let shares =
+            self.machine.share_room_key(&room.id, [&*room.person].into_iter(), EncryptionSettings::default()).await?;
         self.judge_devices(&room.person).await?;
         self.store.commit().await?;
         self.send_shares(shares).await?;

@@ -87,7 +87,8 @@ impl Homeserver {
     }
 
     pub async fn back_up(&self, keys: &KeysBackupRequest) -> Result<add::Response, Error> {
-        let request = self.user_request(Method::PUT, CLIENT, &["room_keys", "keys"]).query(&[("version", &keys.version)]);
+        let request =
+            self.user_request(Method::PUT, CLIENT, &["room_keys", "keys"]).query(&[("version", &keys.version)]);
         bytes(request.json(&json!({ "rooms": keys.rooms }))).await.map(|_| add::Response::new(String::new(), UInt::MIN))
     }
 
@@ -96,7 +97,8 @@ impl Homeserver {
         struct Keys {
             rooms: BTreeMap<OwnedRoomId, RoomKeyBackup>,
         }
-        let request = self.user_request(Method::GET, CLIENT, &["room_keys", "keys"]).query(&[("version", &backup.version)]);
+        let request =
+            self.user_request(Method::GET, CLIENT, &["room_keys", "keys"]).query(&[("version", &backup.version)]);
         let body =
             read_capped(send(request.timeout(std::time::Duration::from_mins(10))).await?, MAX_BACKUP_BYTES).await?;
         serde_json::from_slice(&body).map(|keys: Keys| keys.rooms).map_err(|_| Error::Malformed)
@@ -130,11 +132,7 @@ impl Roster {
     async fn change(&self, change: impl FnOnce(&mut BTreeSet<OwnedUserId>) -> bool) -> Result<(), Error> {
         let _alone = self.writing.lock().await;
         let (keeper, mut ghosts) = self.read().await?;
-        if change(&mut ghosts) {
-            keeper.set_account_data(ROSTER, &json!({ "ghosts": ghosts })).await
-        } else {
-            Ok(())
-        }
+        if change(&mut ghosts) { keeper.set_account_data(ROSTER, &json!({ "ghosts": ghosts })).await } else { Ok(()) }
     }
 
     async fn read(&self) -> Result<(Homeserver, BTreeSet<OwnedUserId>), Error> {

@@ -69,7 +69,13 @@ impl Homeserver {
     }
 
     /// Sends one unencrypted to-device event.
-    pub async fn send_plain(&self, user: &UserId, device: DeviceIdOrAllDevices, event_type: &str, content: &Value) -> Result<(), Error> {
+    pub async fn send_plain(
+        &self,
+        user: &UserId,
+        device: DeviceIdOrAllDevices,
+        event_type: &str,
+        content: &Value,
+    ) -> Result<(), Error> {
         let content = Raw::new(content).map_err(|_| Error::Malformed)?.cast_unchecked();
         self.send_to_device(&ToDeviceRequest::new(user, device, event_type, content)).await
     }

@@ -2,13 +2,14 @@
 
 use http::Method;
 use ruma::{
-    OwnedEventId, OwnedRoomId, OwnedUserId, RoomId, TransactionId, UserId,
-    events::AnyMessageLikeEvent,
-    serde::Raw,
+    OwnedEventId, OwnedRoomId, OwnedUserId, RoomId, TransactionId, UserId, events::AnyMessageLikeEvent, serde::Raw,
 };
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
-use sotto_common::{homeserver::{Error, bytes, found, json}, namespace::VERIFICATION_ROOM_KEY};
+use sotto_common::{
+    homeserver::{Error, bytes, found, json},
+    namespace::VERIFICATION_ROOM_KEY,
+};
 
 use super::{CLIENT, Homeserver};
 
@@ -89,7 +90,9 @@ impl Homeserver {
     }
 
     pub async fn leave(&self, room: &RoomId) -> Result<(), Error> {
-        bytes(self.user_request(Method::POST, CLIENT, &["rooms", room.as_str(), "leave"]).json(&json!({}))).await.map(drop)
+        bytes(self.user_request(Method::POST, CLIENT, &["rooms", room.as_str(), "leave"]).json(&json!({})))
+            .await
+            .map(drop)
     }
 
     /// The content of a state event, or null if the room has none.

@@ -174,7 +174,10 @@ impl Crypto for Service {
         Ok(Response::new(self.registry.status()))
     }
 
-    async fn changed_settings(&self, _: Request<proto::ChangedSettingsRequest>) -> Reply<proto::ChangedSettingsResponse> {
+    async fn changed_settings(
+        &self,
+        _: Request<proto::ChangedSettingsRequest>,
+    ) -> Reply<proto::ChangedSettingsResponse> {
         let keys = self.registry.surroundings.config.changed_keys();
         let keys = keys.map_err(|_| Status::failed_precondition("its settings file is not valid"))?;
         Ok(Response::new(proto::ChangedSettingsResponse { keys }))

@@ -41,14 +41,11 @@ impl Registry {
     }
 
     fn parse(&self, user: &str) -> Result<OwnedUserId, Status> {
-        UserId::parse(user)
-            .ok()
-            .filter(|_| self.surroundings.config.shared.namespace.contains(user))
-            .ok_or_else(|| {
-                Status::failed_precondition(format!(
-                    "{user} is no ghost here; give both settings files the same `server_name` and `ghost_prefix`"
-                ))
-            })
+        UserId::parse(user).ok().filter(|_| self.surroundings.config.shared.namespace.contains(user)).ok_or_else(|| {
+            Status::failed_precondition(format!(
+                "{user} is no ghost here; give both settings files the same `server_name` and `ghost_prefix`"
+            ))
+        })
     }
 
     pub fn ghost(&self, user: &str) -> Result<Handle, Status> {

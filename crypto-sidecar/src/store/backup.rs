@@ -49,6 +49,7 @@ impl Backup<'_> {
     fn cipher(&self, recovery_key: &RecoveryKey, earlier: Option<&[u8]>) -> Result<Cipher> {
         let path = self.0.join("cipher");
         let sealed = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        Cipher::import(&recovery_key.for_backups(), &sealed, earlier).context("that recovery key does not open the backup")
+        Cipher::import(&recovery_key.for_backups(), &sealed, earlier)
+            .context("that recovery key does not open the backup")
     }
 }

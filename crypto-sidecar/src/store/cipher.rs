@@ -30,7 +30,8 @@ impl Cipher {
 
     /// The present cipher under `key`, and the earlier ones under that.
     pub fn export(&self, key: &[u8; 32]) -> Result<(Vec<u8>, Vec<u8>)> {
-        let earlier = self.earlier.iter().map(|cipher| cipher.export_with_key(&NO_KEY)).collect::<Result<Vec<_>, _>>()?;
+        let earlier =
+            self.earlier.iter().map(|cipher| cipher.export_with_key(&NO_KEY)).collect::<Result<Vec<_>, _>>()?;
         Ok((self.present.export_with_key(key)?, self.present.encrypt_value(&earlier)?))
     }
 

@@ -1,9 +1,6 @@
 //! What outlasts one device in a ghost's store, and what does not.
 
-use matrix_sdk_crypto::{
-    UserIdentityData,
-    store::Result,
-};
+use matrix_sdk_crypto::{UserIdentityData, store::Result};
 use ruma::SecondsSinceUnixEpoch;
 use serde::{Deserialize, Serialize};
 
@@ -34,7 +31,8 @@ impl GhostStore {
         self.change(|records| records.put(LINEAGE, &lineage)).await
     }
 
-    /// Keeps the identity, the room keys and what is known of people. The store must be leased again afterwards.
+    /// Keeps the identity, the room keys and what is known of people. It commits what is held back, and the
+    /// store must be leased again afterwards.
     pub async fn forget_device(self) -> Result<()> {
         let records = &mut self.state().await.records;
         records.delete_kinds(&[Kind::OlmSession, Kind::OlmHash, Kind::OutboundSession, Kind::KeyRequest]).await?;

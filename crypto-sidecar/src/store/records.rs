@@ -149,7 +149,9 @@ impl Records {
 
     pub async fn delete_kinds(&mut self, kinds: &[Kind]) -> Result<()> {
         self.unsaved.retain(|(kind, ..), _| !kinds.contains(kind));
-        let delete = |kind: &Kind| sql!("DELETE FROM sotto_records WHERE device = $1 AND kind = $2", self.device, <&str>::from(kind));
+        let delete = |kind: &Kind| {
+            sql!("DELETE FROM sotto_records WHERE device = $1 AND kind = $2", self.device, <&str>::from(kind))
+        };
         self.write(kinds.iter().map(delete).collect(), true).await
     }
 

@@ -65,12 +65,18 @@ impl KeyStore {
 pub(super) async fn reseal(database: &Database, old: &Cipher, key: &Key) -> Result<()> {
     let new = old.successor()?;
     let mut transaction = database.begin(Locks::Everything, Durability::Durable).await?;
-    let devices: Vec<(i64, String, i64)> = transaction.all(sql!("SELECT device, ghost_mxid, set_aside FROM sotto_devices")).await?;
+    let devices: Vec<(i64, String, i64)> =
+        transaction.all(sql!("SELECT device, ghost_mxid, set_aside FROM sotto_devices")).await?;
     for (from, ghost, set_aside) in devices {
         // The names are part of each record's key, so the records move to a new number.
         let to = rand::random_range(1..i64::MAX);
         transaction.defer(sql!("UPDATE sotto_devices SET set_aside = -device WHERE device = $1", from));
-        transaction.defer(sql!("INSERT INTO sotto_devices VALUES ($1, $2, $3, NULL, 1)", to, ghost, if set_aside == 0 { 0 } else { to }));
+        transaction.defer(sql!(
+            "INSERT INTO sotto_devices VALUES ($1, $2, $3, NULL, 1)",
+            to,
+            ghost,
+            if set_aside == 0 { 0 } else { to }
+        ));
         copy_records(&mut transaction, (from, old), (to, &new)).await?;
         transaction.defer(sql!("DELETE FROM sotto_devices WHERE device = $1", from));
     }
@@ -78,13 +84,18 @@ pub(super) async fn reseal(database: &Database, old: &Cipher, key: &Key) -> Resu
     Ok(transaction.commit().await?)
 }
 
-async fn copy_records(transaction: &mut Transaction<'_>, (from, old): (i64, &Cipher), (to, new): (i64, &Cipher)) -> Result<()> {
+async fn copy_records(
+    transaction: &mut Transaction<'_>,
+    (from, old): (i64, &Cipher),
+    (to, new): (i64, &Cipher),
+) -> Result<()> {
     type Record = (String, Bytes, Bytes, Option<Bytes>, Option<i64>, Bytes);
     let page = "SELECT kind, parent, name, origin, backed_up, sealed FROM sotto_records
         WHERE device = $1 AND (kind, parent, name) > ($2, $3, $4) ORDER BY kind, parent, name LIMIT $5";
     let mut after = (String::new(), Vec::new(), Vec::new());
     loop {
-        let records: Vec<Record> = transaction.all(sql!(page, from, after.0, after.1, after.2, RECORDS_PER_READ)).await?;
+        let records: Vec<Record> =
+            transaction.all(sql!(page, from, after.0, after.1, after.2, RECORDS_PER_READ)).await?;
         let Some((kind, parent, name, ..)) = records.last() else { return Ok(()) };
         after = (kind.clone(), parent.to_vec(), name.to_vec());
         let mut rows = Vec::new();

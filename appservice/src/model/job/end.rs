@@ -101,16 +101,17 @@ impl JobEnd {
             Answered | EmptyAnswer => AuditOutcome::Ok,
             AgentFailed | AgentRejected | AuthRequired => AuditOutcome::Failed,
             Cancelled | InputTimeout => AuditOutcome::Cancelled,
-            SenderNotAllowed | RoomNotAllowed | EncryptionRequired | EncryptionRefused | BudgetSpent | SenderBudgetSpent | Quarantined
-            | AgentRemoved | TargetChanged | GhostNotInRoom | GhostMuted | AskerRemoved | ClearInEncryptedRoom
-            | Stale | TooOld | BeforeRestore | UnknownOriginal | RoomCapacity | GlobalCapacity | SenderRate
-            | RoomRate | FollowUpCap | NotDirect | FileTooLarge | FileType | FileUnavailable | FileDamaged => {
-                AuditOutcome::Denied
-            }
+            SenderNotAllowed | RoomNotAllowed | EncryptionRequired | EncryptionRefused | BudgetSpent
+            | SenderBudgetSpent | Quarantined | AgentRemoved | TargetChanged | GhostNotInRoom | GhostMuted
+            | AskerRemoved | ClearInEncryptedRoom | Stale | TooOld | BeforeRestore | UnknownOriginal | RoomCapacity
+            | GlobalCapacity | SenderRate | RoomRate | FollowUpCap | NotDirect | FileTooLarge | FileType
+            | FileUnavailable | FileDamaged => AuditOutcome::Denied,
             AcknowledgementLost | Restored => AuditOutcome::Ambiguous,
             AgentUnreachable | CardUnusable | CredentialsRefused | WrongAddress | AgentRedirected
             | AgentRateLimited | ExtensionRequired | ContentRefused | AgentRefused | ResponseUnreadable
-            | ResponseTooLarge | TaskLost | TaskTimeout | ReplyUndeliverable | ContentLost | InternalError => AuditOutcome::Dead,
+            | ResponseTooLarge | TaskLost | TaskTimeout | ReplyUndeliverable | ContentLost | InternalError => {
+                AuditOutcome::Dead
+            }
         }
     }
 }

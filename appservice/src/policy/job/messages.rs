@@ -50,7 +50,11 @@ impl JobPlan<'_> {
     }
 
     /// What the asker is told when a part of the outcome cannot be posted. A lost outcome is told of once.
-    fn notice_in_place_of(&mut self, message: &Outgoing, delivery: &Delivery) -> Result<Option<Content>, IllegalTransition> {
+    fn notice_in_place_of(
+        &mut self,
+        message: &Outgoing,
+        delivery: &Delivery,
+    ) -> Result<Option<Content>, IllegalTransition> {
         let Mention { matrix_event_id: prompt, thread_root: thread, .. } = self.job().mention.clone();
         let is_outcome = matches!(message.kind, Kind::Outcome | Kind::Sequel);
         let is_first_loss = self.job().state.conclusion().is_some_and(|concluded| concluded.end != JobEnd::ContentLost);

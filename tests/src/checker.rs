@@ -6,6 +6,8 @@ use serde_json::Value;
 
 use crate::{person::Heard, reused_indexes};
 
+const ROLLBACK_REASONS: [&str; 4] = ["restored", "before_restore", "restored_key", "key_never_arrived"];
+
 /// A mention whose prompt ends with `-TAG`, and whose answer is `said-TAG.`.
 #[derive(Clone)]
 pub struct Asked {
@@ -27,14 +29,24 @@ pub struct Evidence {
     pub audit: String,
     /// Wherever a prompt or an answer can still be read.
     pub leaks: Vec<String>,
+    /// Whether a database was put back, so that a mention may be given up for one of the `ROLLBACK_REASONS`.
+    pub had_rollbacks: bool,
 }
 
 #[derive(Default)]
 pub struct Verdict {
     pub answered: usize,
     pub unknown: usize,
+    pub rolled_back: usize,
     pub ordered_pairs: usize,
     pub broken: Vec<String>,
+}
+
+enum Outcome {
+    Answered,
+    /// Its asker was told so.
+    Unknown,
+    RolledBack,
 }
 
 impl Evidence {
@@ -54,8 +66,9 @@ impl Evidence {
         for (place, asked) in self.asked.iter().enumerate() {
             let ran = runs.get(&*asked.tag).map_or(&[][..], Vec::as_slice);
             match self.outcome(asked, &records, ran.len()) {
-                Ok(true) => verdict.answered += 1,
-                Ok(false) => verdict.unknown += 1,
+                Ok(Outcome::Answered) => verdict.answered += 1,
+                Ok(Outcome::Unknown) => verdict.unknown += 1,
+                Ok(Outcome::RolledBack) => verdict.rolled_back += 1,
                 Err(problem) => verdict.broken.push(format!("{} ({}): {problem}", asked.tag, asked.event)),
             }
             let is_along = |other: &&Asked| {
@@ -81,8 +94,7 @@ impl Evidence {
         verdict
     }
 
-    /// True for an answer, and false for an asker who was told that the outcome is unknown.
-    fn outcome(&self, asked: &Asked, records: &[Value], runs: usize) -> Result<bool, String> {
+    fn outcome(&self, asked: &Asked, records: &[Value], runs: usize) -> Result<Outcome, String> {
         // A crash may repeat a record.
         let records = records.iter().filter(|record| record["matrix_event_id"] == *asked.event);
         let outcomes = BTreeSet::from_iter(
@@ -100,8 +112,11 @@ impl Evidence {
             (_, 2.., ..) => Err(format!("the agent ran {runs} times")),
             (_, _, 2.., _) => Err(format!("it was answered {answers} times")),
             ([], ..) => Err("it was lost".into()),
-            ([["ok", _]], 1, 1, 0) => Ok(true),
-            ([["ambiguous", _]], _, 0, 1) => Ok(false),
+            ([["ok", _]], 1, 1, 0) => Ok(Outcome::Answered),
+            ([["ambiguous", _]], _, 0, 1) => Ok(Outcome::Unknown),
+            (outcomes, ..) if self.had_rollbacks && outcomes.iter().any(|[_, why]| ROLLBACK_REASONS.contains(why)) => {
+                Ok(Outcome::RolledBack)
+            }
             (outcomes, ..) => {
                 Err(format!("it ended as {outcomes:?}, with {runs} runs, {answers} answers and {warnings} warnings"))
             }

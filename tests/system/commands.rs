@@ -35,7 +35,7 @@ fn agents_are_added_listed_and_removed_and_the_files_comments_stay() {
     fs::write(&settings, format!("\u{feff}# mine\n{}", fs::read_to_string(&settings).unwrap()).replace('\n', "\r\n"))
         .unwrap();
     let added = sotto.run("sotto", &["agent", "add", "helper", "https://agent.example/a2a?key=hunter2"]);
-    assert!(added.contains("@agent-helper:localhost") && added.contains("who may invoke: any user of localhost"));
+    assert!(added.contains("@agent-helper:localhost") && added.contains("who may invoke:  any user of localhost"));
     sotto.append_settings("# of the helper");
     sotto.run("sotto", &["agent", "add", "ops", "http://[::1]:9", "--allow", "@ops:a.example", "--allow", "b.example"]);
     assert!(sotto.refused("sotto", &["agent", "add", "ops", "http://localhost:9"]).contains("already"));
@@ -55,7 +55,7 @@ fn a_restriction_that_would_match_nobody_is_a_mistake() {
         "allow = ''",
         "card_keys_file = ' '",
         "deny_senders = ['bob']",
-        "allow = ['@a*']",
+        "allow = ['@a*b']",
         "rooms.'!r '.encryption = 'require'",
     ] {
         let good = sotto.edit("app/sotto.toml", |settings| format!("{settings}{line}\n"));

@@ -167,7 +167,8 @@ async fn a_cards_icon_is_fetched_from_the_agents_own_origin_only() {
     let owner = w.person("owner").await;
     let profile = async |ghost: &str| owner.call(Method::GET, &format!("profile/{ghost}"), Value::Null).await;
     eventually("both profiles", async || {
-        profile(&own).await["avatar_url"].is_string() && profile(&foreign).await["displayname"] == "Drawn"
+        profile(&own).await["avatar_url"].is_string()
+            && profile(&foreign).await["displayname"] == "Drawn (AI agent, reads this room)"
     })
     .await;
     assert!(elsewhere.seen("").is_empty());
@@ -178,10 +179,11 @@ async fn a_ghosts_name_comes_from_its_card_unless_the_settings_give_a_name_and_a
     let mut w = World::start().await;
     let (owner, path) = (w.person("owner").await, format!("profile/{}", w.ghost));
     let profile = async || owner.call(Method::GET, &path, Value::Null).await;
-    eventually("the card's name", async || profile().await["displayname"] == "Scripted").await;
+    eventually("the card's name", async || profile().await["displayname"] == "Scripted (AI agent, reads this room)")
+        .await;
     std::fs::write(w.sotto.dir.join("app/face.png"), crate::files::PNG).unwrap();
     w.sotto.append_settings("display_name = 'Helper'\navatar_file = 'face.png'");
     w.sotto.restart().await;
     eventually("the avatar", async || profile().await["avatar_url"].is_string()).await;
-    assert_eq!(profile().await["displayname"], "Helper");
+    assert_eq!(profile().await["displayname"], "Helper (AI agent, reads this room)");
 }

@@ -365,9 +365,7 @@ async fn reply_survives(boundary: Boundary, meanwhile: Meanwhile) {
     assert_eq!(record["reply_event_id"], s.hears("said-once.").await);
     let resealed = s.w.homeserver.seen(SEND).get(sends_before.len()).map(|send| megolm_index(&send.json()));
     match (meanwhile, resealed) {
-        (Meanwhile::DeviceIsReplaced | Meanwhile::DeduplicationExpires, resealed) if boundary == Boundary::Accepted => {
-            assert_eq!(resealed, None, "it is found in the room");
-        }
+        (_, resealed) if boundary == Boundary::Accepted => assert_eq!(resealed, None, "it is found in the room"),
         (Meanwhile::SessionRotates | Meanwhile::DeviceIsReplaced, resealed) => assert_ne!(resealed.unwrap().0, session),
         (_, resealed) => assert!(resealed.is_some_and(|resealed| resealed.0 == session && resealed.1 > index)),
     }

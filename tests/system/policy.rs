@@ -5,7 +5,7 @@ use std::fs;
 use matrix_sdk::ruma::events::room::member::MembershipState;
 use serde_json::{Value, json};
 use sotto_tests::{
-    http,
+    eventually, http,
     installation::{DELEGATION, files_holding},
     person::Person,
     proxy::Fault,
@@ -13,14 +13,19 @@ use sotto_tests::{
     world::World,
 };
 
+const UNOPENED: &str = "no_agent_in_room";
+
 async fn ends_as(w: &World, person: &Person, room: &str) -> String {
     let asked = person.mention(room, &w.ghost, "/say-so").await;
-    let end = |found: &Value| match found["event"]["envelope_reason"].as_str() {
-        Some("opened") | None => found["jobs"][0]["terminal_reason"].as_str().map(String::from),
-        Some(unopened) => Some(unopened.into()),
+    let end = || match w.sotto.audit(DELEGATION).into_iter().find(|record| record["matrix_event_id"] == asked) {
+        Some(record) => record["terminal_reason"].as_str().map(String::from),
+        None => {
+            let explained = String::from_utf8(w.sotto.output("sotto", &["explain", &asked, "--json"]).stdout).unwrap();
+            explained.contains(UNOPENED).then(|| UNOPENED.into())
+        }
     };
-    w.sotto.explains(&asked, "ended", |found| end(found).is_some()).await;
-    end(&w.sotto.json(&["explain", &asked])).unwrap()
+    eventually("the mention to end", async || end().is_some()).await;
+    end().unwrap()
 }
 
 #[tokio::test]
@@ -33,10 +38,10 @@ async fn senders_rooms_stages_and_encryption_are_each_obeyed_after_a_reload() {
     let plain = w.sotto.edit("app/sotto.toml", str::to_owned);
 
     for (top, agent, in_sealed, in_clear) in [
-        (String::new(), format!("allow_rooms = ['{clear}']"), "no_agent_in_room", "answered"),
+        (String::new(), format!("allow_rooms = ['{clear}']"), UNOPENED, "answered"),
         (format!("staging_rooms = ['{sealed}']"), "stage = 'dev'".into(), "answered", "room_not_allowed"),
         (String::new(), "encryption = 'require'".into(), "answered", "encryption_required"),
-        (String::new(), format!("rooms.'{sealed}'.encryption = 'refuse'"), "no_agent_in_room", "answered"),
+        (String::new(), format!("rooms.'{sealed}'.encryption = 'refuse'"), UNOPENED, "answered"),
         (String::new(), "deny_senders = ['@owner*']".into(), "sender_not_allowed", "sender_not_allowed"),
     ] {
         w.sotto.edit("app/sotto.toml", |_| format!("{top}\n{plain}{agent}\n"));

@@ -154,7 +154,7 @@ async fn after_a_rollback_of_the_key_store_everyone_is_answered_under_the_same_i
     w.answered(&strict, &clear, "clear").await;
     assert_eq!((strict.master_key_of(&w.ghost).await, w.reused_indexes()), (master, vec![]));
     assert!(w.sotto.audit(IDENTITY).iter().any(|record| record["finding"] == "store_rolled_back"));
-    w.sotto.run("sotto", &["doctor"]);
+    assert!(String::from_utf8(w.sotto.output("sotto", &["doctor"]).stdout).unwrap().contains("ok    ghost"));
 }
 
 #[tokio::test]

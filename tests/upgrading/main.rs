@@ -5,7 +5,7 @@ use std::{env, fs, os::unix::fs::symlink, path::Path};
 
 use sotto_tests::{
     eventually,
-    installation::DELEGATION,
+    installation::{DELEGATION, files_holding},
     person::{in_thread, mention, replying},
     proxy::Fault,
     world::World,
@@ -57,6 +57,8 @@ async fn what_the_last_release_left_unfinished_is_finished_once() {
         eventually(state, async || w.sotto.json(&["jobs", "--state", state]).as_array().unwrap().len() == 1).await;
     }
     let devices = owner.devices_of(&w.ghost).await;
+    let in_plaintext = "SELECT state FROM bridge_delegations WHERE prompt LIKE '%say-queued%'";
+    assert_eq!(w.sotto.ledger(in_plaintext).await, [["pending"]]);
 
     install("CURRENT_PROGRAMS");
     if w.sotto.ledger_url.starts_with("postgres") {
@@ -66,6 +68,8 @@ async fn what_the_last_release_left_unfinished_is_finished_once() {
     let withheld = late_keys.caught().await;
     drop((faults, uploads, late_keys));
     w.sotto.start().await;
+    assert_eq!(w.sotto.ledger(in_plaintext).await, [[""; 0]; 0]);
+    assert!(!files_holding(&w.sotto.dir, "say-queued").iter().any(|file| file.ends_with("ledger.sqlite")));
     guest.wire.deliver(&withheld).await;
     owner.post(&room, replying(question.id(), mention(&w.ghost, "blue"))).await;
 

@@ -162,11 +162,16 @@ pub(super) fn delete(transaction: &mut Transaction, ids: &[i64]) {
     transaction.write(sql!(delete, Json(ids)));
 }
 
-/// Its row stays, since it may be on its way, and its stamp must stay known.
+/// One that has been claimed keeps its row, since it may be on its way, and its stamp must stay known.
 pub fn drop_unsent_welcome(transaction: &mut Transaction, room: &RoomId, ghost: &UserId) {
-    let drop = "UPDATE bridge_outbox SET content = NULL, due_at = NULL, lease_owner = NULL
-        WHERE kind = 'welcome' AND due_at IS NOT NULL AND room_id = $1 AND ghost_mxid = $2";
-    transaction.write(sql!(drop, room, ghost));
+    let unsent = "kind = 'welcome' AND due_at IS NOT NULL AND room_id = $1 AND ghost_mxid = $2";
+    let drop = "UPDATE bridge_outbox SET content = NULL, due_at = NULL, lease_owner = NULL";
+    transaction.write(sql!(
+        format!("DELETE FROM bridge_outbox WHERE {unsent} AND first_attempt_at IS NULL"),
+        room,
+        ghost
+    ));
+    transaction.write(sql!(format!("{drop} WHERE {unsent} AND first_attempt_at IS NOT NULL"), room, ghost));
     transaction.wakes.queue(Queue::Outbox);
 }
 

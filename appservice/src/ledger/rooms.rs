@@ -90,7 +90,9 @@ pub fn set_encrypted(transaction: &mut Transaction, room: &RoomId) {
 
 pub(super) fn set_welcomed(transaction: &mut Transaction, room: &RoomId, is_welcomed: bool) {
     let welcomed_at = is_welcomed.then_some(transaction.now);
-    transaction.write(sql!("UPDATE bridge_rooms SET welcomed_at = $2, paused_at = CASE WHEN $2 IS NULL THEN paused_at END WHERE room_id = $1", room, welcomed_at));
+    let update = "UPDATE bridge_rooms SET welcomed_at = $2, paused_at = CASE WHEN $2 IS NULL THEN paused_at END
+        WHERE room_id = $1";
+    transaction.write(sql!(update, room, welcomed_at));
 }
 
 pub(super) fn set_paused(transaction: &mut Transaction, room: &RoomId) {

@@ -1,6 +1,7 @@
 //! The two long proofs. `tests/storm` and `tests/two-homeservers` run them.
 #![recursion_limit = "256"]
 
+mod rollbacks;
 mod stack;
 mod storm;
 mod two_homeservers;

@@ -15,7 +15,7 @@ use sotto_tests::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::weather;
+use crate::{rollbacks, weather};
 
 const PEOPLE: usize = 4;
 const ROOMS: usize = 3;
@@ -36,9 +36,12 @@ pub struct Options {
     /// Take away the homeserver's deduplication of sends, and succeed only if the checker notices
     #[arg(long)]
     without_deduplication: bool,
+    /// Also put each database back to a snapshot, unannounced
+    #[arg(long)]
+    rollbacks: bool,
 }
 
-pub async fn run(Options { seed, mentions, without_deduplication }: Options) {
+pub async fn run(Options { seed, mentions, without_deduplication, rollbacks }: Options) {
     let mut dice = StdRng::seed_from_u64(seed);
     let (mut w, mut synapse) = World::with_own_synapse().await;
     let (agent, agent_url) = Python::install().unwrap().agent("scripted_agent", &["--log-calls"], &w.folder).await;
@@ -48,6 +51,10 @@ pub async fn run(Options { seed, mentions, without_deduplication }: Options) {
         [("sender_rate_burst", "100000"), ("room_rate_burst", "100000"), ("catch_up_interval", "5s")]
     {
         w.sotto.set(setting, value);
+    }
+    if rollbacks {
+        // So that the run can outwait a key that a rollback has lost.
+        w.sotto.set("encrypted_intake_key_wait", "40s");
     }
     w.sotto.restart().await;
     let people = join_all((0..PEOPLE).map(async |n| w.person(&format!("person{n}-")).await)).await;
@@ -65,7 +72,7 @@ pub async fn run(Options { seed, mentions, without_deduplication }: Options) {
 
     let wires = weather::on_the_wires(&w, &mut dice, without_deduplication);
     let (has_database, ghosts) = (w.sotto.ledger_url.starts_with("postgres"), w.ghosts.clone());
-    let (is_over, blows) = (Cell::new(false), Cell::new(0));
+    let (is_over, blows, lost_pasts) = (Cell::new(false), Cell::new(0), Cell::new(0));
     let talkers = people
         .iter()
         .enumerate()
@@ -74,6 +81,10 @@ pub async fn run(Options { seed, mentions, without_deduplication }: Options) {
     let talking = async { (talkers.await.concat(), is_over.set(true)).0 };
     let striking = async {
         while !is_over.get() {
+            if rollbacks && rollbacks::of_the_ledger(&mut w.sotto, &w.homeserver, &rooms, &is_over).await {
+                rollbacks::of_the_key_store(&mut w.sotto).await;
+                lost_pasts.set(lost_pasts.get() + 1);
+            }
             for blow in weather::round_of_blows(&mut dice, has_database) {
                 sleep(Duration::from_millis(dice.random_range(1_000..3_000))).await;
                 weather::strike(&mut w.sotto, &mut synapse, blow).await;
@@ -89,7 +100,8 @@ pub async fn run(Options { seed, mentions, without_deduplication }: Options) {
     w.sotto.start().await;
 
     let late: Vec<_> = asked.iter().filter(|(_, is_late)| *is_late).map(|(asked, _)| asked.event.clone()).collect();
-    let mut evidence = Evidence { asked: asked.into_iter().map(|(asked, _)| asked).collect(), ..Default::default() };
+    let asked = asked.into_iter().map(|(asked, _)| asked).collect();
+    let mut evidence = Evidence { asked, had_rollbacks: rollbacks, ..Default::default() };
     let mut progress = (usize::MAX, Instant::now());
     while progress.0 > 0 && progress.1.elapsed() < GIVE_UP_AFTER {
         pause(1).await;
@@ -125,6 +137,10 @@ pub async fn run(Options { seed, mentions, without_deduplication }: Options) {
         verdict.unknown,
         verdict.ordered_pairs,
     );
+    if rollbacks {
+        println!("{} rollbacks of each database touched {} mentions", lost_pasts.get(), verdict.rolled_back);
+        assert!(verdict.rolled_back > 0, "no rollback touched a mention");
+    }
     verdict.broken.iter().take(20).for_each(|problem| println!("broken: {problem}"));
     if without_deduplication {
         assert!(verdict.broken.concat().contains("it was answered"), "the checker missed the repeats");

@@ -158,6 +158,21 @@ async fn after_a_rollback_of_the_key_store_everyone_is_answered_under_the_same_i
 }
 
 #[tokio::test]
+async fn no_olm_message_leaves_before_the_homeserver_could_show_a_rollback_of_it() {
+    let mut w = World::start().await;
+    let (owner, room) = w.room().await;
+    w.answered(&owner, &room, "before").await;
+    w.sotto.restart().await;
+    w.homeserver.forget();
+    let witness = w.homeserver.inject("PUT /account_data/sotto.store", Fault::Hold);
+    owner.mention(&room, &w.ghost, "/say-after").await;
+    witness.caught().await;
+    assert!(w.homeserver.seen("/sendToDevice/m.room.encrypted").is_empty());
+    drop(witness);
+    owner.hears(&room, &w.ghost, "said-after.").await;
+}
+
+#[tokio::test]
 async fn a_mention_that_came_while_the_key_store_was_being_restored_is_answered() {
     let mut w = World::start().await;
     let (owner, room) = w.room().await;
@@ -176,6 +191,11 @@ async fn a_mention_that_came_while_the_key_store_was_being_restored_is_answered(
     w.sotto.start().await;
     sees_a_new_device(&w, &owner, &earlier).await;
     owner.hears(&room, &w.ghost, "said-meanwhile.").await;
+    let deleted = w.homeserver.seen("DELETE /devices/");
+    assert!(
+        deleted.iter().all(|request| request.uri.contains(&format!("/devices/{earlier}"))),
+        "it was replaced twice"
+    );
 }
 
 #[tokio::test]

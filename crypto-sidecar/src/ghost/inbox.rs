@@ -88,6 +88,8 @@ impl Ghost {
 
     pub async fn drain_inbox(&mut self) -> Result<(), Fault> {
         self.inbox.long_poll = None;
+        // A sync has the homeserver delete the last page.
+        self.finish_urgent_chores().await?;
         for _ in 0..MAX_PAGES_PER_DRAIN {
             let began = Instant::now();
             let result = self.homeserver.sync(self.inbox.cursor.clone(), Duration::ZERO).await;

@@ -29,7 +29,7 @@ impl Ghost {
         // An upload overwrites identity keys without a check, so look first.
         let (published, witness) =
             tokio::try_join!(Published::query(&as_user, user), async { Ok(as_user.witness().await?) })?;
-        let mut ghost = match (witness.is_retired, store.lineage().await?.needs_new_device) {
+        let mut ghost = match (witness.is_retired, store.lineage().await?.given_up_device.is_some()) {
             (true, _) if may_revive => revive(&surroundings, user).await?,
             (true, _) => return Err(Fault::Retired),
             (false, true) => Self::with_new_device(surroundings, user, store).await?,

@@ -77,6 +77,7 @@ impl Ghost {
                 if let Ok(dummy) = device.encrypt_event_raw("m.dummy", &json!({}), CollectStrategy::AllDevices).await {
                     let message =
                         ToDeviceRequest::new(&user, device.device_id().to_owned(), "m.room.encrypted", dummy.cast());
+                    self.advance_generation().await?;
                     self.homeserver.send_to_device(&message).await?;
                 }
             }

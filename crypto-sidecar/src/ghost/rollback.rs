@@ -30,6 +30,7 @@ impl Ghost {
     }
 
     /// Tells the homeserver that the store has moved on. It looks first, or a rollback could catch up unnoticed.
+    /// No Olm message may leave before this, or an unnoticed older store would use that message's key again.
     pub async fn advance_generation(&self) -> Result<(), Fault> {
         let witness = self.homeserver.witness().await?;
         if self.is_rolled_back(&witness).await? {
@@ -67,17 +68,18 @@ impl Ghost {
     }
 
     pub async fn require_new_device(&self) -> Result<(), Fault> {
-        Ok(self.store.set_lineage(Lineage { needs_new_device: true, ..self.store.lineage().await? }).await?)
+        let given_up_device = Some(self.machine.device_id().to_owned());
+        Ok(self.store.set_lineage(Lineage { given_up_device, ..self.store.lineage().await? }).await?)
     }
 
-    /// If it is interrupted, it is run again. A device that was never published is then used, not replaced.
+    /// If it is interrupted, it is run again, and goes on with the same new device.
     pub async fn with_new_device(
         surroundings: Arc<Surroundings>,
         user: &UserId,
         store: GhostStore,
     ) -> Result<Self, Fault> {
         let mut ghost = Self::load(surroundings.clone(), user, store, true).await?;
-        if ghost.was_published().await? {
+        if ghost.store.lineage().await?.given_up_device.as_deref() == Some(ghost.machine.device_id()) {
             ghost.store.hold_back().await;
             ghost.machine.store().set_value(PUBLISHED, &false).await?;
             ghost.store.forget_device().await?;
@@ -90,7 +92,7 @@ impl Ghost {
         if surroundings.config.key_backup {
             ghost.restore_room_keys(&ghost.backup_key().await?, |_, _| {}).await?;
         }
-        ghost.store.set_lineage(Lineage { needs_new_device: false, ..ghost.store.lineage().await? }).await?;
+        ghost.store.set_lineage(Lineage { given_up_device: None, ..ghost.store.lineage().await? }).await?;
         Ok(ghost)
     }
 }

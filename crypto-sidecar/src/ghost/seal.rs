@@ -75,9 +75,11 @@ impl Ghost {
     }
 
     pub async fn send_shares(&mut self, shares: Vec<Arc<ToDeviceRequest>>) -> Result<(), Fault> {
-        for share in shares {
+        if !shares.is_empty() {
             self.chores.soon();
-            self.chores.advance_generation_now();
+            self.advance_generation().await?;
+        }
+        for share in shares {
             self.homeserver.send_to_device(&share).await?;
             self.machine.mark_request_as_sent(&share.txn_id, &to_device::Response::new()).await?;
         }

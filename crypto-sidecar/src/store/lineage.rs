@@ -1,7 +1,7 @@
 //! What outlasts one device in a ghost's store, and what does not.
 
 use matrix_sdk_crypto::{UserIdentityData, store::Result};
-use ruma::SecondsSinceUnixEpoch;
+use ruma::{OwnedDeviceId, SecondsSinceUnixEpoch};
 use serde::{Deserialize, Serialize};
 
 use super::{
@@ -12,14 +12,14 @@ use super::{
 
 const LINEAGE: Name = Name(Kind::Own, "", "lineage");
 
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Lineage {
     /// Grows with each change that must not be undone. The homeserver has a copy.
     pub generation: u64,
     /// The store's latest announced restore, as of when the device was made.
     pub restored_at: Option<SecondsSinceUnixEpoch>,
-    /// The device must be replaced, or is halfway there.
-    pub needs_new_device: bool,
+    /// Set until another has fully taken its place.
+    pub given_up_device: Option<OwnedDeviceId>,
 }
 
 impl GhostStore {

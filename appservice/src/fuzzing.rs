@@ -13,6 +13,7 @@ use crate::{
         placeholder::Placeholder,
         render,
         transcript::Transcript,
+        words,
     },
     policy::presentation::Presentation,
 };
@@ -53,7 +54,8 @@ fn event(bytes: &[u8]) {
     let text = String::from_utf8_lossy(bytes);
     let _ = event_in(&text);
     if let Some(Event { body: Body::Message(message), .. }) = Event::parse(&text) {
-        Command::of(&message);
+        Command::of(&message, |_| true);
+        words::without(&message.said.text.0, message.names_of(|_| true));
     }
 }
 
@@ -78,8 +80,7 @@ fn response(bytes: &[u8]) {
     let mut transcript = Transcript::default();
     let text = String::from_utf8_lossy(bytes);
     text.split('\0').flat_map(read_response).for_each(|update| transcript.apply(update));
-    let files = FilePolicy::default();
-    let presentation = Presentation::new(None, &files, false);
+    let presentation = Presentation::new(None, false);
     presentation.placeholder(&transcript, &Placeholder::default()).body();
     assert!(!presentation.question(&transcript).bodies.is_empty());
     let outcome = presentation.outcome(&transcript);

@@ -19,7 +19,7 @@ use crate::model::UserId;
 /// Anything up to this size needs no reservation, and is handled on the async thread.
 pub const SMALL_BYTES: usize = 1 << 20;
 const TOTAL_BYTES: usize = 48 << 20;
-/// An agent that stalls leaves the rest to the others. It fits the largest response, or a prompt's two largest files.
+/// An agent that stalls leaves the rest to the others. It fits the largest response, or all of a prompt's files.
 const BYTES_PER_AGENT: usize = 32 << 20;
 /// What is reserved for a response that does not say how large it is.
 const UNKNOWN_BYTES: usize = 16 << 20;

@@ -107,6 +107,14 @@ impl Person {
         person
     }
 
+    /// With a cross-signed client that hands an invitee the keys to the room's history.
+    pub async fn register_sharing_history(homeserver: &str, name: &str) -> Self {
+        let client = Client::builder().with_enable_share_history_on_invite(true);
+        let person = Self::sign_in(homeserver, "register", registration(name), client).await;
+        person.cross_sign().await;
+        person
+    }
+
     /// Makes a new identity, which signs this device only.
     pub async fn cross_sign(&self) {
         let mut password =

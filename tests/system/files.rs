@@ -68,7 +68,10 @@ async fn a_refused_file_gets_a_notice_and_no_call() {
     missing["file"]["url"] = "mxc://localhost/missing".into();
     for (message, notice) in [
         (file(&[b'a'; 1_001]).await, "too large"),
-        (file(b"MZ\x90\0\x03\0").await, "not of an accepted type"),
+        (
+            file(b"MZ\x90\0\x03\0").await,
+            "is application/vnd.microsoft.portable-executable, which is not an accepted type (those are text/*",
+        ),
         (swapped, "does not match its checksum"),
         (missing, "cannot be fetched"),
     ] {

@@ -159,17 +159,16 @@ async fn after_a_rollback_of_the_key_store_everyone_is_answered_under_the_same_i
 
 #[tokio::test]
 async fn no_olm_message_leaves_before_the_homeserver_could_show_a_rollback_of_it() {
-    let mut w = World::start().await;
-    let (owner, room) = w.room().await;
-    w.answered(&owner, &room, "before").await;
-    w.sotto.restart().await;
-    w.homeserver.forget();
+    let w = World::start().await;
+    let owner = w.person("owner").await;
+    let room = owner.room_with(&[], true).await;
+    // The key of the welcome is the ghost's first Olm message, in either direction.
     let witness = w.homeserver.inject("PUT /account_data/sotto.store", Fault::Hold);
-    owner.mention(&room, &w.ghost, "/say-after").await;
+    owner.invite(&room, &w.ghost).await;
     witness.caught().await;
     assert!(w.homeserver.seen("/sendToDevice/m.room.encrypted").is_empty());
     drop(witness);
-    owner.hears(&room, &w.ghost, "said-after.").await;
+    owner.hears(&room, &w.ghost, "Hello").await;
 }
 
 #[tokio::test]

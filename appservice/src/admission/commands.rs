@@ -3,7 +3,7 @@
 use super::{Request, cancels};
 use crate::{
     ledger::{Transaction, capacity, events, rooms},
-    model::command::Command,
+    model::{UserId, command::Command},
     policy::{
         Rules,
         cancels::meant_by_bare_cancel,
@@ -19,6 +19,7 @@ pub async fn run(
     rules: &Rules,
     request: &Request,
     command: &Command,
+    mentioned: Option<&UserId>,
 ) -> Result<(), RetryReason> {
     let (typed, now) = (request.routed(), transaction.now);
     let origin = &typed.origin;
@@ -27,30 +28,38 @@ pub async fn run(
     let (room, budgets, levels) = transaction.read(read).await?;
     transaction.buckets.learn(levels);
 
-    let speaker = room.ghosts.iter().map(|ghost| &ghost.ghost_mxid).find(|ghost| request.counts_for(ghost));
-    let Some(speaker) = speaker.filter(|_| commands::counts(origin, &room, rules, now)) else { return Ok(()) };
-    if *command == Command::Cancel && cancel(transaction, rules, typed).await? {
+    let speaker = mentioned
+        .into_iter()
+        .chain(room.ghosts.iter().map(|ghost| &ghost.ghost_mxid))
+        .find(|ghost| request.counts_for(ghost));
+    let Some(speaker) = speaker.filter(|_| commands::counts(command, origin, &room, rules, now)) else { return Ok(()) };
+    if *command == Command::Cancel && cancel(transaction, rules, typed, mentioned).await? {
         return Ok(());
     }
-    let invocation = Invocation { typed, speaker, room: &room, budgets: &budgets, rules, now };
+    let invocation = Invocation { typed, speaker, mentioned, room: &room, budgets: &budgets, rules, now };
     let effects = invocation.run(command, &mut transaction.buckets);
     transaction.apply(effects);
     Ok(())
 }
 
 /// Returns whether there was anything to cancel.
-async fn cancel(transaction: &mut Transaction<'_>, rules: &Rules, typed: &Routed) -> Result<bool, RetryReason> {
+async fn cancel(
+    transaction: &mut Transaction<'_>,
+    rules: &Rules,
+    typed: &Routed,
+    ghost: Option<&UserId>,
+) -> Result<bool, RetryReason> {
     let Routed { origin, relation, .. } = typed;
     let meant = match &relation.replies_to {
         Some(event) => vec![event.clone()],
         None => {
-            let earlier = transaction.read(events::open_prompts_before(origin)).await?;
+            let earlier = transaction.read(events::open_prompts_before(origin, ghost)).await?;
             meant_by_bare_cancel(&origin.sender, relation.thread.as_ref(), earlier)
         }
     };
     let mut has_found = false;
     for event in &meant {
-        has_found |= cancels::request(transaction, rules, origin, event).await?;
+        has_found |= cancels::request(transaction, rules, origin, event, ghost).await?;
     }
     Ok(has_found)
 }

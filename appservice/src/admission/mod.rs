@@ -10,11 +10,11 @@ pub use request::Request;
 use sotto_common::sql::IntoQuery;
 
 use crate::{
-    ledger::{ContentKey, Query, Transaction, events, jobs},
+    ledger::{ContentKey, Query, Transaction, events},
     model::{
-        Timestamp,
+        EventId, Timestamp,
         event::{Body, Origin},
-        job::JobSnapshot,
+        message::Relation,
         room::RoomFacts,
     },
     policy::{
@@ -26,21 +26,33 @@ use crate::{
 
 /// What routing needs to know of the events that the message relates to. For most messages it reads nothing.
 pub fn routing_facts(key: &ContentKey, origin: &Origin, body: &Body, room: &RoomFacts) -> Query<RoutingFacts> {
-    let relation = match body {
+    let message = match body {
         Body::Cancel(event) => {
             let is_cancellable = cancels::target(key, &origin.room, event).map(|target| target.asker().is_some());
             return is_cancellable.map(|is_cancellable| RoutingFacts { is_cancellable, ..RoutingFacts::default() });
         }
-        Body::Message(message) if message.addressed.iter().all(|user| room.ghost(user).is_none()) => &message.relation,
+        Body::Message(message) if message.relation.replaces.is_none() => message,
         _ => return Query::ready(RoutingFacts::default()),
     };
-    let questions = jobs::awaiting_input_from(key, &origin.room, &origin.sender).only_if(relation.replies_to.is_some());
-    let thread = relation.thread.as_ref().map_or(Query::ready(Vec::new()), |root| events::thread_before(origin, root));
-    let replies_to = relation.replies_to.clone();
-    (questions, thread).into_query().map(move |(questions, thread)| {
-        let has_posted = |asking: &JobSnapshot| asking.messages.iter().any(|message| message.event_id == replies_to);
-        let asking_ghost = questions.into_iter().find(has_posted).map(|asking| asking.job.mention.ghost_mxid);
-        RoutingFacts { asking_ghost, thread, is_cancellable: false }
+    let Relation { thread, replies_to, .. } = &message.relation;
+    let mentions_no_ghost = message.addressed.iter().all(|user| room.ghost(user).is_none());
+    let antecedents = |event: Option<&EventId>| {
+        event.map_or(Query::ready(Vec::new()), |event| events::antecedents(&origin.room, event))
+    };
+    let root = thread.as_ref().filter(|_| mentions_no_ghost);
+    let may_be_an_answer = mentions_no_ghost && replies_to.is_none() && room.open_questions > 0;
+    let reads = (
+        antecedents(replies_to.as_ref()),
+        antecedents(root),
+        root.map_or(Query::ready(Vec::new()), |root| events::thread_before(origin, root)),
+        events::asking_last(origin, thread.as_ref()).only_if(may_be_an_answer),
+    );
+    reads.into_query().map(|(replied_to, root, thread, asking)| RoutingFacts {
+        replied_to,
+        root,
+        thread,
+        asking,
+        is_cancellable: false,
     })
 }
 
@@ -53,8 +65,8 @@ pub async fn admit(
 ) -> Result<(), RetryReason> {
     let routed = request.routed();
     match &routed.route {
-        Route::Prompt(said, targets) => prompts::admit(transaction, rules, request, said, targets, start_at).await,
-        Route::Cancel(event) => cancels::request(transaction, rules, &routed.origin, event).await.map(drop),
-        Route::Command(command) => commands::run(transaction, rules, request, command).await,
+        Route::Prompt(asked, targets) => prompts::admit(transaction, rules, request, asked, targets, start_at).await,
+        Route::Cancel(event) => cancels::request(transaction, rules, &routed.origin, event, None).await.map(drop),
+        Route::Command(command, ghost) => commands::run(transaction, rules, request, command, ghost.as_ref()).await,
     }
 }

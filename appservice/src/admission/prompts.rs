@@ -5,12 +5,12 @@ use sotto_common::sql::IntoQuery;
 use super::Request;
 use crate::{
     ledger::{ContentKey, Query, Transaction, capacity, events, jobs, rooms},
-    model::{Timestamp, UserId, event::Origin, message::Said},
+    model::{Timestamp, UserId, event::Origin},
     policy::{
         Rules,
         admission::{Admission, FreeSlots, PromptFacts, Subject, job_buckets},
         notices, reading,
-        routing::{Addressed, Routed},
+        routing::{Addressed, Asked, Routed},
     },
     retry::RetryReason,
 };
@@ -19,7 +19,7 @@ pub async fn admit(
     transaction: &mut Transaction<'_>,
     rules: &Rules,
     request: &Request,
-    said: &Said,
+    asked: &Asked,
     targets: &[(UserId, Addressed)],
     start_at: Timestamp,
 ) -> Result<(), RetryReason> {
@@ -34,7 +34,7 @@ pub async fn admit(
 
     let buckets = job_buckets(origin, &rules.limits).map(|bucket| bucket.name);
     let buckets = capacity::buckets(buckets.into_iter().chain(notices::bucket_names(origin)));
-    let read = (rooms::facts(&origin.room), facts(transaction.key(), origin, &subject, &targets, now), buckets);
+    let read = (rooms::facts(&origin.room), facts(transaction.key(), origin, &subject, asked, &targets, now), buckets);
     let (room, facts, levels) = transaction.read(read).await?;
     transaction.buckets.learn(levels);
 
@@ -49,7 +49,7 @@ pub async fn admit(
         start_at,
         now,
     };
-    let effects = admission.decide(said, &targets)?;
+    let effects = admission.decide(asked, &targets)?;
     transaction.apply(reading::owed_welcome(&room, rules, now));
     transaction.apply(effects);
     Ok(())
@@ -59,22 +59,34 @@ fn facts(
     key: &ContentKey,
     origin: &Origin,
     subject: &Subject,
+    asked: &Asked,
     targets: &[(UserId, Addressed)],
     now: Timestamp,
 ) -> Query<PromptFacts> {
     let conversations = Vec::from_iter(targets.iter().map(|(ghost, _)| subject.mention(origin, ghost).conversation()));
+    let closed_question =
+        subject.quotes.as_ref().map_or(Query::ready(None), |event| jobs::closed_question(&origin.room, event));
+    let open = (
+        jobs::awaiting_input_from(key, &origin.room, &origin.sender),
+        closed_question,
+        jobs::open_of(key, &origin.room, &origin.sender).only_if(asked.is_in_direct_chat),
+    );
     let reads = (
         events::arrival(&origin.event),
         jobs::ghosts_handling(&subject.event),
-        jobs::awaiting_input_from(key, &origin.room, &origin.sender),
+        open.into_query(),
         jobs::conversations(&conversations),
         capacity::budgets(origin, now),
     );
-    reads.into_query().map(|(arrival, handled_by, questions, conversations, budgets)| PromptFacts {
-        arrival,
-        handled_by,
-        questions,
-        conversations,
-        budgets,
-    })
+    reads.into_query().map(
+        |(arrival, handled_by, (questions, closed_question_of, in_direct_chat), conversations, budgets)| PromptFacts {
+            arrival,
+            handled_by,
+            questions,
+            closed_question_of,
+            in_direct_chat,
+            conversations,
+            budgets,
+        },
+    )
 }

@@ -71,6 +71,8 @@ pub struct Task<'a> {
 /// Who the agent says that it is, and what it can do.
 pub struct Profile {
     pub name: String,
+    /// One line on what it is for, which may be empty.
+    pub description: String,
     pub version: String,
     pub resumes_streams: bool,
 }
@@ -180,6 +182,9 @@ impl Backends {
         let backend = a2a::A2a::connect(link, agent, self.stream_slots.clone()).await;
         let backend = Arc::new(backend.inspect_err(|failure| self.note_failure(&agent.ghost, failure))?);
         self.note_response(&agent.ghost);
+        if let Some(description) = Some(&backend.profile().description).filter(|text| !text.is_empty()) {
+            agent.purpose.get_or_init(|| description.clone());
+        }
         let mut connected = self.connected();
         // Those of agents that have been removed or reloaded.
         connected.retain(|_, known| Arc::strong_count(&known.agent) > 1);

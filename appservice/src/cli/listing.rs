@@ -18,6 +18,7 @@ pub fn record(agent: &Agent) -> Value {
         "daily_budget": policy.everywhere.daily_budget, "daily_budget_per_person": policy.daily_budget_per_person,
         "rooms": Map::from_iter(policy.exceptions.iter().map(|(room, own)| (room.to_string(), rules(own)))),
         "credential_scan": <&str>::from(policy.credential_scan),
+        "history": <&str>::from(agent.history.mode), "file_types": agent.files.types,
     })
 }
 
@@ -39,6 +40,7 @@ pub fn describe(agent: &Agent) -> String {
         ("who may not", denied.join(", ")),
         ("for each person", format!("prompts a day: {}", limit(policy.daily_budget_per_person))),
         ("credential scan", <&str>::from(policy.credential_scan).into()),
+        ("history", <&str>::from(agent.history.mode).into()),
         ("rooms", rooms.unwrap_or("any".into())),
         ("in each room", rules(&policy.everywhere)),
     ];

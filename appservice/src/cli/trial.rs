@@ -32,7 +32,7 @@ pub async fn run(layout: &Layout, name: &str, text: String) -> Result<()> {
     let agent = config.agents.values().find(|agent| agent.name == name);
     let agent = agent.with_context(|| format!("there is no agent called `{name}`"))?;
     let asker = format!("@sotto-try:{}", config.shared.namespace.server).parse()?;
-    let presentation = Presentation::new(Some(agent), &config.files, false);
+    let presentation = Presentation::new(Some(agent), false);
     let backends = Backends::new(1, Some(print))?;
 
     let mut exchange = match start(&backends, agent, asker, Private(text)).await {

@@ -12,6 +12,8 @@ use url::{Host, Url};
 use crate::model::{
     RoomId,
     agent::{Agent, Credentials, Header, Protocol, SecretSource, Timeouts},
+    file::FilePolicy,
+    history::HistoryPolicy,
     policy::{CredentialScan, Encryption, Policy, RoomRules, Senders, Stage},
 };
 
@@ -21,6 +23,7 @@ pub fn read(
     namespace: Option<&Namespace>,
     staging_rooms: &[RoomId],
     timeouts: Timeouts,
+    files: &FilePolicy,
 ) -> Option<Agent> {
     let url = section.required::<Url>("url", "The agent's A2A address, or its card's. A change refuses its queued jobs, ends its running ones and starts new conversations.");
     let card_url = section
@@ -48,6 +51,9 @@ pub fn read(
         false,
         "Send its answers as `m.text`, which notifies a room's members. In a direct chat they always are.",
     );
+    let own_types = section.list("file_types", "Replaces the top-level setting for this agent.");
+    let files = FilePolicy { types: own_types.unwrap_or_else(|| files.types.clone()), ..*files };
+    let history = read_history(section);
     let protocol = read_protocol(section);
     let timeouts = Timeouts {
         request: section
@@ -69,6 +75,9 @@ pub fn read(
         card_url,
         card_keys,
         policy,
+        files,
+        history,
+        purpose: Default::default(),
         display_name,
         avatar,
         credentials,
@@ -77,6 +86,15 @@ pub fn read(
         shows_errors,
         notifies,
     })
+}
+
+fn read_history(section: &mut Section) -> HistoryPolicy {
+    let default = HistoryPolicy::default();
+    HistoryPolicy {
+        mode: section.or("history", default.mode, "When it is shown a room's earlier messages: never; for `!recap` and after a moderator's `!history on`; or also with every prompt."),
+        max_messages: section.or("history_max_messages", default.max_messages, "The most earlier messages that go with one prompt."),
+        max_bytes: section.or("history_max_bytes", default.max_bytes, "The most bytes of them."),
+    }
 }
 
 fn read_protocol(section: &mut Section) -> Protocol {

@@ -37,7 +37,8 @@ pub const DEFAULT_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr
 pub const DEFAULT_METRICS_LISTEN: SocketAddr = SocketAddr::V4(SocketAddrV4::new(Ipv4Addr::LOCALHOST, 29331));
 
 /// The top-level settings that reach the agents, and so are reloaded with them.
-const RELOADED: [&str; 4] = ["staging_rooms", "request_timeout", "task_timeout", "input_wait_timeout"];
+const RELOADED: [&str; 6] =
+    ["staging_rooms", "file_types", "max_file_bytes", "request_timeout", "task_timeout", "input_wait_timeout"];
 
 pub struct Config {
     pub shared: SharedSettings,
@@ -53,7 +54,6 @@ pub struct Config {
     pub folder: PathBuf,
     pub limits: Limits,
     pub conduct: Conduct,
-    pub files: FilePolicy,
     pub concurrency: usize,
     /// Of an agent that has none of its own.
     pub timeouts: Timeouts,
@@ -112,8 +112,9 @@ impl Config {
         );
         let namespace = shared.as_ref().map(|shared| &shared.namespace);
         let timeouts = read_timeouts(top);
-        let agents =
-            top.tables("agents", |name, section| agent::read(name, section, namespace, &staging_rooms, timeouts));
+        let files = read_file_policy(top);
+        let agents = top
+            .tables("agents", |name, section| agent::read(name, section, namespace, &staging_rooms, timeouts, &files));
         Some(Self {
             appservice_id: top.or("appservice_id", "sotto".into(), "The registration's `id`."),
             listen: top.or("listen", DEFAULT_LISTEN, "Where the appservice API and the health endpoints are served."),
@@ -126,7 +127,6 @@ impl Config {
             limits: read_limits(top),
             timeouts,
             conduct: read_conduct(top),
-            files: read_file_policy(top),
             catch_up_interval: top.or("catch_up_interval", Duration::from_mins(5), "The pause between sweeps for events that were never pushed."),
             drain_timeout: top.or("drain_timeout", Duration::from_secs(25), "The longest drain. The next start takes up what is left."),
             agents: Arc::new(agents.into_iter().map(|agent| (agent.ghost.clone(), Arc::new(agent))).collect()),
@@ -207,6 +207,10 @@ fn read_file_policy(top: &mut Section) -> FilePolicy {
     }
     FilePolicy {
         max_bytes,
-        types: top.list_or("file_types", &DEFAULT_TYPES, "The media types allowed in either direction."),
+        types: top.list_or(
+            "file_types",
+            &DEFAULT_TYPES,
+            "The media types allowed in either direction. One may end with `*`, and `text/*` is any text.",
+        ),
     }
 }

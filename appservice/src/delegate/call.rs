@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Delegation, Step, Stop, Worker};
+use super::{
+    Delegation, Step, Stop, Worker,
+    request::{Background, Gathered},
+};
 use crate::{
     backend::{Backend, Exchange, SendPermit},
     clock, homeserver,
@@ -11,6 +14,7 @@ use crate::{
     model::{
         EventId, Private, Timestamp,
         agent::Agent,
+        catalogue,
         job::{Arrival, Context, JobEnd, Prompt},
         room::{MAX_DIRECT_CHAT_MEMBERS, MembershipState, RoomFacts},
     },
@@ -32,17 +36,27 @@ impl Worker {
         let prompt = self.job.work.turn.prompt.clone().ok_or(Stop::End(JobEnd::ContentLost))?;
         let agent = stage.rules.agent(&mention.ghost_mxid);
         let agent = vet(&mention, agent.as_deref(), &stage.rules.limits, clock::now()).map_err(Stop::End)?;
-        let read = (rooms::facts(&mention.room_id), conversations::context(&self.job.work));
-        let (room, context) = stage.ledger.read(read).await?;
+        let job = &self.job.work;
+        let read = (rooms::facts(&mention.room_id), conversations::context(job), conversations::context_of_root(job));
+        let (room, own_context, context_of_root) = stage.ledger.read(read).await?;
         let Cleared { backend, asker_name } = self.clear_to_send(&prompt, mention.arrived_as, &room).await?;
         self.check_for_rollback(&mention.matrix_event_id, Some(mention.origin_server_ts), &room).await?;
-        let context_id = self.shareable(context).await?;
-        let (mut request, quoted_at) = self.request(&prompt, &mention.matrix_event_id, asker_name).await?;
+        let own_context = self.shareable(own_context).await?;
+        // A recap has the root among its messages, under their rules.
+        let root = mention.thread_root.as_ref().filter(|_| own_context.is_none() && prompt.recap.is_none());
+        let context_id = own_context.or(self.shareable(context_of_root).await?);
+        let excerpt = self.history(&prompt, agent, &room).await?;
+        let tally = excerpt.as_ref().map(|excerpt| excerpt.tally);
+        let background = Background { excerpt, root };
+        let Gathered { mut request, oldest, left_out } =
+            self.request(&prompt, &mention.matrix_event_id, background, agent, asker_name).await?;
         request.context_id = context_id.or(agent.protocol.first_context_id(request.message_id));
-        self.context_began_at = quoted_at.into_iter().fold(self.context_began_at, Ord::min);
+        self.context_began_at = oldest.into_iter().fold(self.context_began_at, Ord::min);
 
         let prepared = self.prepare(|plan| {
-            quoted_at.into_iter().for_each(|written_at| plan.quote(written_at));
+            oldest.into_iter().for_each(|written_at| plan.quote(written_at, request.context_id.as_deref()));
+            tally.into_iter().for_each(|tally| plan.count_history(tally));
+            left_out.iter().for_each(|cause| plan.remark("root", &catalogue::root_file_left_out(&cause.0)));
             plan.prepare_call(&backend.profile().version)
         });
         let (permit, context_id) = (SendPermit::Recorded(prepared.await?), request.context_id.clone());

@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use super::{Step, Stop, Worker, call::Cleared};
+use super::{
+    Step, Stop, Worker,
+    call::Cleared,
+    request::{Background, Gathered},
+};
 use crate::{
     backend::{Exchange, SendPermit},
     clock,
@@ -46,7 +50,9 @@ impl Worker {
                     self.end_control(&control, ControlState::Ambiguous, Some(catalogue::ANSWER_UNCONFIRMED)).await?;
                     None
                 }
-                ControlKind::Answer(None) => self.refuse_answer(&control, JobEnd::InternalError).await?,
+                ControlKind::Answer(None) => {
+                    self.refuse_answer(&control, catalogue::answer_fault(JobEnd::InternalError)).await?
+                }
             };
             if exchange.is_some() {
                 return Ok(exchange);
@@ -105,15 +111,19 @@ impl Worker {
             let room = self.stage.ledger.read(rooms::facts(&self.job.work.mention.room_id)).await?;
             let Cleared { backend, asker_name } = self.clear_to_send(answer, control.arrived_as, &room).await?;
             self.check_for_rollback(&control.event, None, &room).await?;
-            Ok((backend, self.request(answer, &control.event, asker_name).await?))
+            let agent = self.target().map_err(Stop::End)?;
+            Ok((backend, self.request(answer, &control.event, Background::default(), &agent, asker_name).await?))
         };
-        let (backend, (mut request, quoted_at)) = match cleared.await {
-            Err(Stop::End(end)) if end.faults_the_message() => return self.refuse_answer(control, end).await,
+        let (backend, Gathered { mut request, oldest, .. }) = match cleared.await {
+            Err(Stop::End(end)) if end.faults_the_message() => {
+                return self.refuse_answer(control, catalogue::answer_fault(end)).await;
+            }
+            Err(Stop::Refuse(_, cause)) => return self.refuse_answer(control, &cause.0).await,
             cleared => cleared?,
         };
         request.context_id = known.context;
         let prepared = self.prepare(|plan| {
-            quoted_at.into_iter().for_each(|written_at| plan.quote(written_at));
+            oldest.into_iter().for_each(|written_at| plan.quote(written_at, request.context_id.as_deref()));
             plan.prepare_control(&control.event)
         });
         let permit = SendPermit::Recorded(prepared.await?);
@@ -133,7 +143,7 @@ impl Worker {
         Ok(Some(self.exchange(backend, updates, None)))
     }
 
-    async fn refuse_answer(&mut self, control: &Control, why: JobEnd) -> Step<Option<Exchange>> {
+    async fn refuse_answer(&mut self, control: &Control, why: &str) -> Step<Option<Exchange>> {
         self.end_control(control, ControlState::Dropped, Some(&catalogue::answer_refused(why))).await?;
         Ok(None)
     }

@@ -7,11 +7,11 @@ use crate::{
     ledger::{Durable, files},
     memory::off_thread_if_large,
     model::{
-        Timestamp,
+        Timestamp, catalogue,
         failure::Failure,
         job::{AgentIds, JobEnd, JobState, KnownTask, Outcome},
         outbox::Draft,
-        outgoing::Content,
+        outgoing::{Body, Content},
         placeholder::StatusLine,
         retries::Cause,
         transcript::Transcript,
@@ -47,6 +47,11 @@ impl Worker {
                 self.stage.backends.note_failure(&self.job.work.mention.ghost_mxid, &failure);
                 self.show(placeholder).await?;
                 return Err(RetryReason::Other(cause, failure.detail));
+            }
+            Stop::Refuse(end, cause) => {
+                let refusal =
+                    Outcome { bodies: vec![Body::plain(catalogue::prompt_refused(&cause.0))], ..Outcome::ended(end) };
+                return self.record(|plan| plan.conclude(&refusal, &AgentIds::default())).await;
             }
             Stop::Fail(failure) => (failure.end, Some(failure)),
             Stop::End(end) => (end, None),

@@ -5,7 +5,10 @@ mod call;
 pub mod commits;
 mod controls;
 mod ending;
+mod files;
 mod follow;
+mod history;
+mod quotes;
 mod request;
 
 use std::{sync::Arc, time::Duration};
@@ -27,10 +30,9 @@ use crate::{
     ledger::{Durable, Leased, Ledger, jobs},
     memory::{Allowance, Budget},
     model::{
-        Timestamp,
+        Private, Timestamp,
         agent::Timeouts,
         failure::Failure,
-        file::FilePolicy,
         job::{Job, JobEnd, JobState, Mention, StateName},
         retries::Cause,
     },
@@ -60,7 +62,6 @@ pub struct Delegation {
     pub rollbacks: Arc<RollbackGuard>,
     pub access: Access,
     pub budget: Arc<Budget>,
-    pub files: FilePolicy,
     /// For an agent that has been removed.
     pub timeouts: Timeouts,
     pub readiness: Arc<Readiness>,
@@ -81,6 +82,8 @@ struct Worker {
 enum Stop {
     /// The job ends, and the room is told this.
     End(JobEnd),
+    /// The same, for a file of the message. The room is told the cause.
+    Refuse(JobEnd, Private<String>),
     /// The same, with a cause for the operator.
     Fail(Failure),
     /// It is tried again later, and meanwhile the placeholder says if the agent is away.
@@ -197,7 +200,7 @@ impl Worker {
 
     fn presentation(&self) -> Presentation {
         let Job { mention, turn, .. } = &self.job.work;
-        Presentation::new(self.stage.rules.agent(&mention.ghost_mxid).as_deref(), &self.stage.files, turn.number > 0)
+        Presentation::new(self.stage.rules.agent(&mention.ghost_mxid).as_deref(), turn.number > 0)
     }
 
     fn timeouts(&self) -> Timeouts {

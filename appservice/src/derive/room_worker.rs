@@ -20,13 +20,14 @@ use crate::{
         Private, RoomId, Timestamp, UserId,
         command::Command,
         envelope::{self, Envelope, EnvelopeEnd, Holds, Next, WATCH_FOR},
-        event::Body,
+        event::{Antecedent, Body},
+        message::Relation,
         room::{MembershipState, RoomFacts, RoomGhost},
     },
     policy::{
         envelopes::{Finding, ReadMention},
         reading,
-        routing::{self, Routed},
+        routing::{self, Routed, RoutingFacts},
     },
     retry::RetryReason,
     sidecar::{MAX_EVENTS_PER_PEEK, OpenOptions, Plaintext, Sidecar, Unopened},
@@ -66,7 +67,7 @@ impl Item {
 
     fn is_cancel(&self) -> bool {
         self.peeked.as_ref().is_ok_and(|peeked| match &peeked.body {
-            Body::Message(message) => Command::of(message) == Some(Command::Cancel),
+            Body::Message(message) => matches!(Command::of(message, |_| true), Some((Command::Cancel, _))),
             body => matches!(body, Body::Cancel(_)),
         })
     }
@@ -241,7 +242,8 @@ impl RoomWorker {
             Ok(peeked) => {
                 let origin = envelope.origin();
                 let ledger = &self.stage.ledger;
-                let facts = ledger.read(admission::routing_facts(&ledger.key, &origin, &peeked.body, room)).await?;
+                let mut facts = ledger.read(admission::routing_facts(&ledger.key, &origin, &peeked.body, room)).await?;
+                self.look_up_forgotten(&peeked, room, &mut facts).await;
                 match routing::route(origin, &peeked.body, room, &facts, &self.stage.rules) {
                     None => unrequested(envelope, Some(peeked.plaintext.message_index), Next::End(EnvelopeEnd::Opened)),
                     Some(routed) => {
@@ -256,6 +258,27 @@ impl RoomWorker {
             attempt.finding.next = Next::End(EnvelopeEnd::KeyNeverArrived);
         }
         Ok(attempt)
+    }
+
+    /// The ledger forgets events after `retention`, but a reply to an older answer still asks its ghost.
+    async fn look_up_forgotten(
+        &self,
+        Peeked { body, opener, .. }: &Peeked,
+        room: &RoomFacts,
+        facts: &mut RoutingFacts,
+    ) {
+        let Body::Message(message) = body else { return };
+        let Relation { thread, replies_to, .. } = &message.relation;
+        let is_new_thread = facts.thread.is_empty() && message.addressed.iter().all(|user| room.ghost(user).is_none());
+        for (event, known) in
+            [(replies_to.as_ref(), &mut facts.replied_to), (thread.as_ref().filter(|_| is_new_thread), &mut facts.root)]
+        {
+            if let Some(event) = event.filter(|_| known.is_empty()) {
+                // Anyone can name an event that the homeserver fails on, so that must not hold up the room.
+                let found = self.stage.homeserver.room(&self.room, opener).event(event).await.ok().flatten();
+                known.extend(found.map(|event| Antecedent { sender_mxid: event.sender, ghost_mxid: None }));
+            }
+        }
     }
 
     /// Each addressed ghost decrypts the event for itself, and checks it against the sender's current devices.

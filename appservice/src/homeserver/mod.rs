@@ -4,9 +4,11 @@ mod media;
 mod power;
 mod state;
 mod timeline;
+mod withdrawals;
 
 use std::{
     collections::{HashMap, HashSet},
+    sync::Arc,
     time::{Duration, UNIX_EPOCH},
 };
 
@@ -21,6 +23,7 @@ use sotto_common::{
     body::read_capped,
     homeserver::{Transport, bytes, json, send},
 };
+use tokio::sync::OnceCell;
 
 use crate::{
     ledger::Durable,
@@ -40,6 +43,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 pub struct Homeserver {
     transport: Transport,
     appservice_id: String,
+    own_user: Arc<OnceCell<UserId>>,
 }
 
 /// An event to send. The homeserver deduplicates a repeat durably only under a device.
@@ -60,7 +64,7 @@ pub struct Room<'a> {
 
 impl Homeserver {
     pub fn new(transport: Transport, appservice_id: String) -> Self {
-        Self { transport, appservice_id }
+        Self { transport, appservice_id, own_user: Arc::default() }
     }
 
     pub fn room<'a>(&'a self, id: &'a RoomId, ghost: &'a UserId) -> Room<'a> {

@@ -1,12 +1,12 @@
 //! Reading a room's past.
 
-use reqwest::Method;
+use reqwest::{Method, RequestBuilder};
 use serde::Deserialize;
 use serde_json::{Value, json, value::RawValue};
 use sotto_common::homeserver::{Error, found, json};
 
 use super::{Result, Room};
-use crate::model::{EventId, UserId, event::Event, outgoing::MARKER_KEY};
+use crate::model::{EventId, UserId, event::Event, outgoing::MARKER_KEY, posted::Posted};
 
 const PAGE_SIZE: u32 = 100;
 /// Enough to reach past what has been deleted, or sent since a rollback.
@@ -16,8 +16,10 @@ const MESSAGE_TYPES: [&str; 2] = ["m.room.message", "m.room.encrypted"];
 #[derive(Deserialize)]
 pub struct Page {
     chunk: Vec<Box<RawValue>>,
+    #[serde(default)]
     start: String,
     /// Where the next page starts. `None` at the end of the room.
+    #[serde(alias = "next_batch")]
     pub end: Option<String>,
 }
 
@@ -25,6 +27,15 @@ impl Page {
     /// The well-formed events, in the page's order.
     pub fn events(&self) -> Vec<Event> {
         self.chunk.iter().filter_map(|event| Event::parse(event.get())).collect()
+    }
+
+    /// Its messages and edits, in the page's order.
+    pub fn posts(&self) -> Vec<Posted> {
+        self.chunk.iter().filter_map(|event| Posted::read(serde_json::from_str(event.get()).ok()?)).collect()
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.chunk.iter().map(|event| event.get().len()).sum()
     }
 
     /// The event that carries `marker`.
@@ -47,34 +58,35 @@ impl Room<'_> {
         Ok(event.is_none_or(|event| event["content"].get(MARKER_KEY).is_none()))
     }
 
-    /// The event as it was sent and, if its sender has edited it, the latest edit. Both are JSON.
-    pub async fn event_and_edit(self, id: &EventId) -> Result<Option<(Value, Option<Value>)>> {
+    /// The message as last edited. `None` if the event is no message, or is deleted, purged or hidden from this ghost.
+    pub async fn post(self, id: &EventId) -> Result<Option<Posted>> {
         let Some(mut event) = found(json::<Value>(self.request(Method::GET, &["event", id])).await)? else {
             return Ok(None);
         };
-        let edits = match event.pointer_mut("/unsigned/m.relations/m.replace").map(Value::take) {
-            Some(bundled) => vec![bundled],
+        let bundled = event.pointer_mut("/unsigned/m.relations/m.replace").map(Value::take);
+        let Some(posted) = Posted::read(event) else { return Ok(None) };
+        let edits = match bundled {
+            Some(bundled) => Vec::from_iter(Posted::read(bundled)),
             // Not every homeserver bundles them.
-            None => self.edits(id).await?,
+            None => json::<Page>(self.related(&[id, "m.replace"]).query(&[("limit", PAGE_SIZE)])).await?.posts(),
         };
-        let valid = edits.into_iter().filter(|edit| edit["sender"] == event["sender"] && edit["type"] == event["type"]);
-        let edit = valid.max_by_key(|edit| edit["origin_server_ts"].as_i64());
-        Ok(Some((event, edit)))
+        Ok(Some(posted.as_last_edited(edits)))
     }
 
-    /// The latest page of them.
-    async fn edits(self, id: &EventId) -> Result<Vec<Value>> {
-        #[derive(Deserialize)]
-        struct Related {
-            chunk: Vec<Value>,
-        }
-        let request = self.homeserver.request(
+    /// Messages and their edits, newest first: of the whole room, or of one thread without its root.
+    pub async fn posts_before(self, thread: Option<&EventId>, cursor: Option<&str>, limit: u32) -> Result<Page> {
+        let Some(root) = thread else { return self.page("b", cursor, json!({ "types": MESSAGE_TYPES }), limit).await };
+        let query = [("from", cursor), ("recurse", Some("true"))];
+        json(self.related(&[root]).query(&query).query(&[("limit", limit)])).await
+    }
+
+    fn related(self, path: &[&str]) -> RequestBuilder {
+        self.homeserver.request(
             self.ghost,
             Method::GET,
             "client/v1",
-            &["rooms", self.id, "relations", id, "m.replace"],
-        );
-        Ok(json::<Related>(request.query(&[("limit", PAGE_SIZE)])).await?.chunk)
+            &[&["rooms", self.id, "relations"], path].concat(),
+        )
     }
 
     /// A cursor just before the room's latest event. Only Synapse makes a cursor of a first page's `start`.

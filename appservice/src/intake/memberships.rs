@@ -85,6 +85,9 @@ impl Reviews {
         note_member_count(ledger, rules, room_id, members.len(), read_at).await?;
         if settled_at.is_none() {
             self.read_back(&review.work).await?;
+            if let (Some(sidecar), Some(agent)) = (&self.sidecar, rules.agent(ghost)) {
+                sidecar.take_shared_history(&review.work, agent.history.mode, read_at).await;
+            }
         }
         Ok(())
     }

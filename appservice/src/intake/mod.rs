@@ -3,6 +3,7 @@
 pub mod api;
 pub mod catch_up;
 mod ciphertexts;
+pub mod history_requests;
 pub mod memberships;
 pub mod moderators;
 mod record;

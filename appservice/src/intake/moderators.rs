@@ -12,6 +12,7 @@ use crate::{
         cancel_requests::{self, CancelRequest},
         rooms,
     },
+    model::{RoomId, UserId},
     policy::{
         Rules,
         cancels::{MODERATOR, cancel},
@@ -34,7 +35,7 @@ impl Stage for Moderators {
         _: Nudges,
     ) -> Result<Option<Parked<CancelRequest>>, RetryReason> {
         let CancelRequest { matrix_event_id: by, room_id: room, target_event_id: event, .. } = &request.work;
-        let is_moderator = self.is_from_a_moderator(&request.work).await?;
+        let is_moderator = is_moderator(&self.ledger, &self.homeserver, room, &request.work.sender_mxid).await?;
         let mut transaction = self.ledger.begin(&[room], clock::now()).await?;
         let target = transaction.read_under(&request.lease, target(&self.ledger.key, room, event)).await?;
         cancel_requests::delete(&mut transaction, &request.lease);
@@ -46,13 +47,16 @@ impl Stage for Moderators {
     }
 }
 
-impl Moderators {
-    async fn is_from_a_moderator(&self, request: &CancelRequest) -> Result<bool, RetryReason> {
-        let room = self.ledger.read(rooms::facts(&request.room_id)).await?;
-        let Some(reader) = room.reader() else { return Ok(false) };
-        match self.homeserver.room(&room.id, reader).power_levels().await {
-            Err(error) if error.is_final() || matches!(error, homeserver::Error::Malformed) => Ok(false),
-            levels => Ok(levels?.has_at_least(&request.sender_mxid, MODERATOR)),
-        }
+pub(super) async fn is_moderator(
+    ledger: &Ledger,
+    homeserver: &Homeserver,
+    room: &RoomId,
+    user: &UserId,
+) -> Result<bool, RetryReason> {
+    let room = ledger.read(rooms::facts(room)).await?;
+    let Some(reader) = room.reader() else { return Ok(false) };
+    match homeserver.room(&room.id, reader).power_levels().await {
+        Err(error) if error.is_final() || matches!(error, homeserver::Error::Malformed) => Ok(false),
+        levels => Ok(levels?.has_at_least(user, MODERATOR)),
     }
 }

@@ -1,7 +1,8 @@
 //! Hands each effect of a decision to its repository.
 
 use super::{
-    Transaction, audit, cancel_requests, capacity, controls, conversations, envelopes, files, jobs, outbox, rooms,
+    Transaction, audit, cancel_requests, capacity, controls, conversations, envelopes, files, history, jobs, outbox,
+    rooms,
 };
 use crate::model::effect::Effect;
 
@@ -36,9 +37,16 @@ impl Transaction<'_> {
                 Effect::KeepContext { mention, target_fingerprint, context, began_at } => {
                     conversations::keep(self, &mention, &target_fingerprint, &context, began_at);
                 }
-                Effect::BackdateContext { conversation, to } => conversations::backdate(self, &conversation, to),
+                Effect::BackdateContext { mention, context, to } => {
+                    conversations::backdate(self, &mention, context.as_deref(), to)
+                }
                 Effect::ForgetContext(command) => conversations::forget(self, &command),
                 Effect::SpendBudget { holder, ghost } => capacity::spend_budget(self, &holder, &ghost),
+                Effect::RequestHistory(request) => history::request(self, &request),
+                Effect::SaveHistoryChoice(room, choice) => history::save_choice(self, &room, &choice),
+                Effect::PromiseHistory { room, recaps_from, standing_from } => {
+                    history::promise(self, &room, recaps_from, standing_from)
+                }
                 Effect::EndEnvelopes(events, end) => envelopes::end(self, &events, end),
                 Effect::SaveEpisode(room, episode) => rooms::save_episode(self, &room, episode),
                 Effect::SetWelcomed(room, is_welcomed) => rooms::set_welcomed(self, &room, is_welcomed),

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     model::{
         EventId, RoomId, Timestamp, UserId,
+        history::Tally,
         job::{AgentIds, Arrival, Conclusion, Job, JobEnd, JobSnapshot, JobState, KnownTask, Mention, StateName, Turn},
         placeholder::Placeholder,
     },
@@ -33,6 +34,8 @@ pub struct JobRow {
     received_at: Timestamp,
     target_fingerprint: String,
     agent_version: Option<String>,
+    history_shown: i64,
+    history_left_out: Option<i64>,
     turn: i64,
     turn_began_at: Timestamp,
     prompt: Option<String>,
@@ -97,6 +100,7 @@ impl Work for Job {
             state: row.state()?,
             target_fingerprint: row.target_fingerprint,
             agent_version: row.agent_version,
+            history: Tally { shown: row.history_shown, left_out: row.history_left_out },
             turn: Turn {
                 number: row.turn,
                 began_at: row.turn_began_at,
@@ -152,6 +156,15 @@ pub fn awaiting_input_from(key: &ContentKey, room: &RoomId, asker: &UserId) -> Q
         key,
         sql!(format!("{OPEN} AND room_id = $1 AND sender_mxid = $2 AND state = 'awaiting_input'"), room, asker),
     )
+}
+
+/// The ghost that asked it, if the event is a question that takes no answer any more.
+pub fn closed_question(room: &RoomId, event: &EventId) -> Query<Option<UserId>> {
+    let closed =
+        "SELECT j.ghost_mxid FROM bridge_events e JOIN bridge_delegations j ON j.matrix_event_id = e.replies_to
+        JOIN bridge_outbox o ON o.job_id = j.id AND o.event_id = e.matrix_event_id AND o.kind = 'question'
+        WHERE e.matrix_event_id = $2 AND e.room_id = $1 AND (j.state <> 'awaiting_input' OR o.turn <> j.turn - 1)";
+    Query::optional(sql!(closed, room, event)).map(|found| found.map(|(ghost,)| ghost))
 }
 
 /// The ghosts for which the event is a job or a control.
@@ -219,7 +232,7 @@ pub(super) fn insert(transaction: &mut Transaction, job: &Job, due_at: Option<Ti
     due_at.into_iter().for_each(|due_at| transaction.wakes.queue_at(Queue::Jobs, due_at));
 }
 
-pub(super) fn save(transaction: &mut Transaction, Job { id, mention, agent_version, state, turn, .. }: &Job) {
+pub(super) fn save(transaction: &mut Transaction, Job { id, mention, agent_version, history, state, turn, .. }: &Job) {
     let key = transaction.key();
     let (ids, conclusion) = (state.ids(), state.conclusion());
     let (asked_at, question_sent_at, ended_at) = match state {
@@ -231,7 +244,7 @@ pub(super) fn save(transaction: &mut Transaction, Job { id, mention, agent_versi
         "UPDATE bridge_delegations SET state = $2, arrived_as = $3, agent_version = $4, turn = $5, turn_began_at = $6,
              prompt = $7, placeholder = $8, called_at = $9, a2a_message_id = COALESCE(a2a_message_id, $10), a2a_task_id = $11,
              a2a_context_id = $12, question_id = $13, asked_at = $14, question_sent_at = $15, terminal_reason = $16,
-             terminal_stage = $17, reply_event_id = $18, ended_at = $19,
+             terminal_stage = $17, reply_event_id = $18, ended_at = $19, history_shown = $20, history_left_out = $21,
              due_at = CASE WHEN $16 IS NULL THEN due_at END, lease_owner = CASE WHEN $16 IS NULL THEN lease_owner END
          WHERE id = $1",
         id,
@@ -253,6 +266,8 @@ pub(super) fn save(transaction: &mut Transaction, Job { id, mention, agent_versi
         conclusion.map(|conclusion| conclusion.stage),
         conclusion.and_then(|conclusion| conclusion.reply.as_ref()),
         ended_at,
+        history.shown,
+        history.left_out,
     ));
     transaction.wakes.scrub |= !state.is_open();
 }

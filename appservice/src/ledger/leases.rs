@@ -8,7 +8,7 @@ use sotto_common::sql::{Durability, Row};
 use super::{
     ContentKey, Error, Ledger, Query, Result, Transaction,
     columns::{Json, parsed},
-    outbox,
+    history, outbox,
 };
 use crate::{
     model::{
@@ -22,17 +22,20 @@ use crate::{
 pub enum Queue {
     Memberships,
     CancelRequests,
+    HistoryRequests,
     Jobs,
     Outbox,
 }
 
 impl Queue {
-    pub const ALL: [Self; 4] = [Self::Memberships, Self::CancelRequests, Self::Jobs, Self::Outbox];
+    pub const ALL: [Self; 5] =
+        [Self::Memberships, Self::CancelRequests, Self::HistoryRequests, Self::Jobs, Self::Outbox];
 
     pub fn table(self) -> &'static str {
         match self {
             Self::Memberships => "bridge_memberships",
             Self::CancelRequests => "bridge_cancel_requests",
+            Self::HistoryRequests => "bridge_history_requests",
             Self::Jobs => "bridge_delegations",
             Self::Outbox => "bridge_outbox",
         }
@@ -40,14 +43,18 @@ impl Queue {
 
     /// What must hold of a due row `q` for it to be claimed.
     fn is_next(self) -> &'static str {
-        if self == Self::Outbox { outbox::IS_NEXT } else { "TRUE" }
+        match self {
+            Self::Outbox => outbox::IS_NEXT,
+            Self::HistoryRequests => history::IS_NEXT,
+            _ => "TRUE",
+        }
     }
 
     /// The columns that say whose work a row `q` is.
     fn share(self) -> &'static str {
         match self {
             Self::Memberships => "ghost_mxid AS ghost, 'ordinary' AS class",
-            Self::CancelRequests => "sender_mxid AS ghost, 'ordinary' AS class",
+            Self::CancelRequests | Self::HistoryRequests => "sender_mxid AS ghost, 'ordinary' AS class",
             Self::Jobs => {
                 "ghost_mxid AS ghost, CASE WHEN EXISTS (SELECT 1 FROM bridge_delegation_controls
                     WHERE job_id = q.id AND kind = 'cancel' AND state = 'pending') THEN 'cancel' ELSE 'ordinary' END AS class"

@@ -15,6 +15,7 @@ pub mod envelopes;
 pub mod events;
 pub mod files;
 pub mod ghosts;
+pub mod history;
 pub mod jobs;
 mod leases;
 pub mod memberships;

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use sotto_common::sql::{self, IntoQuery};
 
-use super::{Query, Transaction, columns::Json};
+use super::{Query, Transaction, columns::Json, history};
 use crate::model::{
     EventId, RoomId,
     envelope::Episode,
@@ -15,7 +15,10 @@ use crate::model::{
 pub fn facts_of(rooms: &[&RoomId]) -> Query<HashMap<RoomId, RoomFacts>> {
     let facts = "SELECT value AS id, encrypted_since, COALESCE(settings_version, '') AS settings_version,
             COALESCE(members_version, '') AS members_version, refused_at, welcomed_at, paused_at,
-            COALESCE(is_for_verification, 0) AS is_for_verification,
+            COALESCE(is_for_verification, 0) AS is_for_verification, recaps_from, standing_from,
+            (SELECT is_on FROM bridge_history_choices c WHERE c.room_id = value AND holder = value) AS history_is_on,
+            (SELECT COUNT(*) FROM bridge_delegations
+             WHERE ended_at IS NULL AND room_id = value AND state = 'awaiting_input') AS open_questions,
             (SELECT floor_at FROM bridge_ledger) AS restored_at,
             (SELECT COUNT(*) FROM bridge_encrypted_intake WHERE terminal_reason IS NULL AND room_id = value)
             + (SELECT COUNT(*) FROM bridge_delegations WHERE ended_at IS NULL AND room_id = value) AS used_slots
@@ -66,6 +69,7 @@ pub fn reset(transaction: &mut Transaction, room: &RoomId) {
     let reset =
         "UPDATE bridge_rooms SET catch_up_cursor = NULL, welcomed_at = NULL, paused_at = NULL WHERE room_id = $1";
     transaction.write(sql!(reset, room));
+    history::end_standing(transaction, room);
 }
 
 pub fn set_for_verification(transaction: &mut Transaction, room: &RoomId) {

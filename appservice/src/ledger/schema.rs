@@ -23,6 +23,8 @@ pub static SCHEMA: Schema = Schema {
         "bridge_delegation_controls",
         "bridge_cancel_requests",
         "bridge_conversations",
+        "bridge_history_choices",
+        "bridge_history_requests",
         "bridge_outbox",
         "bridge_file_chunks",
         "bridge_episodes",

@@ -1,9 +1,10 @@
-//! Finds whom a text addresses: by a pill, or by a user ID typed as a word of its own.
+//! Finds whom a text addresses: by a pill, or by a user ID that is no part of a longer word.
 //! Code, quotes and URLs address nobody.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::LazyLock};
 
 use html5gum::{Token, Tokenizer};
+use regex::Regex;
 use ruma::{MatrixToUri, MatrixUri, matrix_uri::MatrixId};
 
 use super::{UserId, render::code_ranges};
@@ -12,6 +13,23 @@ const SILENT_TAGS: [&[u8]; 4] = [b"code", b"pre", b"blockquote", b"mx-reply"];
 const INLINE_TAGS: [&[u8]; 9] = [b"b", b"i", b"u", b"s", b"em", b"strong", b"del", b"span", b"font"];
 /// Stands in for what is left out, so that its neighbours do not become words of their own.
 const LEFT_OUT: &str = "\u{fffc}";
+/// In one message. The addresses of further ones are not passed on.
+const MAX_LINKS: usize = 256;
+
+/// What a message's HTML says that its plain text may not.
+#[derive(Default)]
+pub struct Html {
+    pub addressed: BTreeSet<UserId>,
+    /// In their order, pills included.
+    pub links: Vec<Link>,
+}
+
+pub struct Link {
+    pub label: String,
+    pub href: String,
+    /// Set for a pill.
+    pub user: Option<UserId>,
+}
 
 pub fn in_plain_text(body: &str) -> BTreeSet<UserId> {
     if !body.contains('@') {
@@ -33,27 +51,33 @@ pub fn in_plain_text(body: &str) -> BTreeSet<UserId> {
     spoken.lines().filter(|line| !line.trim_start().starts_with('>')).flat_map(typed_ids).collect()
 }
 
-pub fn in_html(html: &str) -> BTreeSet<UserId> {
-    let (mut addressed, mut spoken) = (BTreeSet::new(), String::new());
-    let (mut silent_depth, mut in_link) = (0usize, false);
+pub fn in_html(html: &str) -> Html {
+    let (mut found, mut spoken) = (Html::default(), String::new());
+    let (mut silent_depth, mut in_fallback, mut link) = (0usize, false, None::<Link>);
     for Ok(token) in Tokenizer::new(html) {
         let name = match token {
-            Token::String(text) if silent_depth == 0 && !in_link => {
-                spoken.push_str(&String::from_utf8_lossy(&text));
+            Token::String(text) => {
+                let said = link.as_mut().map(|link| &mut link.label).or((silent_depth == 0).then_some(&mut spoken));
+                said.into_iter().for_each(|said| said.push_str(&String::from_utf8_lossy(&text)));
                 continue;
             }
             Token::StartTag(tag) => {
                 silent_depth += usize::from(SILENT_TAGS.contains(&tag.name.as_slice()));
-                if tag.name.as_slice() == b"a" && silent_depth == 0 {
-                    in_link = true;
-                    let target = tag.attributes.get(b"href".as_slice());
-                    addressed.extend(target.and_then(|href| pill(str::from_utf8(href).ok()?)));
+                in_fallback |= tag.name.as_slice() == b"mx-reply";
+                if tag.name.as_slice() == b"a" && !in_fallback {
+                    let href = tag.attributes.get(b"href".as_slice()).map(|href| String::from_utf8_lossy(href));
+                    let href = href.unwrap_or_default().into_owned();
+                    let user = pill(&href);
+                    found.addressed.extend(user.clone().filter(|_| silent_depth == 0));
+                    link = Some(Link { label: String::new(), href, user });
                 }
                 tag.name
             }
             Token::EndTag(tag) => {
                 silent_depth = silent_depth.saturating_sub(SILENT_TAGS.contains(&tag.name.as_slice()).into());
-                in_link &= tag.name.as_slice() != b"a";
+                in_fallback &= tag.name.as_slice() != b"mx-reply";
+                let ended = link.take_if(|_| tag.name.as_slice() == b"a");
+                found.links.extend(ended.filter(|_| found.links.len() < MAX_LINKS));
                 tag.name
             }
             _ => continue,
@@ -62,8 +86,8 @@ pub fn in_html(html: &str) -> BTreeSet<UserId> {
             spoken.push(' ');
         }
     }
-    addressed.extend(typed_ids(&spoken));
-    addressed
+    found.addressed.extend(typed_ids(&spoken));
+    found
 }
 
 fn pill(href: &str) -> Option<UserId> {
@@ -74,11 +98,25 @@ fn pill(href: &str) -> Option<UserId> {
     }
 }
 
+/// Scripts without capitals, such as Chinese, put no spaces around a word.
 fn typed_ids(text: &str) -> impl Iterator<Item = UserId> {
-    // A server name ends in a letter, a digit, or the bracket of an IPv6 address.
-    let is_punctuation = |c: char| !c.is_alphanumeric() && c != ']';
-    let words = text.split_whitespace().filter(|word| word.starts_with('@'));
-    words.map(move |word| word.trim_end_matches(is_punctuation)).filter(|id| id.is_ascii()).flat_map(str::parse)
+    static ID: LazyLock<Regex> = LazyLock::new(|| {
+        let id = r"@[!-9;-?A-~]+:(?:\[[0-9a-fA-F:.]+\]|[A-Za-z0-9.-]*[A-Za-z0-9])(?::[0-9]+)?";
+        Regex::new(id).expect("the pattern is valid")
+    });
+    let continues_a_word = |c: char| c.is_lowercase() || c.is_uppercase() || c.is_numeric() || LEFT_OUT.contains(c);
+    let opens = move |c: char| "([{<*,".contains(c) || !c.is_ascii() && !continues_a_word(c) && !"“„‘«".contains(c);
+    let closes = move |c: char| !continues_a_word(c) && !"/@_".contains(c);
+    let words = text.split_whitespace().filter(|word| word.contains('@'));
+    words.flat_map(move |word| {
+        let before_any_url = word.find("://").unwrap_or(word.len());
+        let stands_alone = move |id: &regex::Match| {
+            id.start() < before_any_url
+                && word[..id.start()].chars().next_back().is_none_or(opens)
+                && word[id.end()..].chars().next().is_none_or(closes)
+        };
+        ID.find_iter(word).filter(stands_alone).flat_map(|id| id.as_str().parse())
+    })
 }
 
 #[cfg(test)]
@@ -92,7 +130,7 @@ mod tests {
     }
 
     #[test]
-    fn a_typed_id_counts_only_as_a_word_of_its_own_outside_code_quotes_and_urls() {
+    fn a_typed_id_counts_unless_it_is_part_of_a_word_or_in_code_quotes_and_urls() {
         for (body, expected) in [
             ("@agent-a:x.org", true),
             ("hi @agent-a:x.org, how are you", true),
@@ -101,6 +139,12 @@ mod tests {
             ("> a quote\n@agent-a:x.org is that so?", true),
             ("```\ncode\n```\n@agent-a:x.org review it", true),
             ("a stray ` and @agent-a:x.org", true),
+            ("@agent-a:x.org，这是什么？", true),
+            ("请问@agent-a:x.org这是什么", true),
+            ("ready (@agent-a:x.org)?", true),
+            ("「@agent-a:x.org」と[@b:y]", true),
+            ("josé@agent-a:x.org", false),
+            ("https://example.org/(@agent-a:x.org)", false),
             ("@agent-a:x.org.evil.example", false),
             ("@agent-a:x.org:8448", false),
             ("mail@agent-a:x.org", false),
@@ -134,7 +178,7 @@ mod tests {
             (r#"<a href="https://example.org">@agent-a:x.org</a>"#.into(), false),
             (r#"<a href="https://evil.example/#/@agent-a:x.org">A</a>"#.into(), false),
         ] {
-            assert_eq!(names_ghost(in_html(&html)), expected, "{html}");
+            assert_eq!(names_ghost(in_html(&html).addressed), expected, "{html}");
         }
     }
 
@@ -144,7 +188,7 @@ mod tests {
         #[test]
         fn a_leading_id_addresses_whatever_follows(rest in "[ -~\né😀]{0,200}") {
             let text = format!("@agent-a:x.org {rest}");
-            prop_assert!(names_ghost(in_plain_text(&text)) && names_ghost(in_html(&text)));
+            prop_assert!(names_ghost(in_plain_text(&text)) && names_ghost(in_html(&text).addressed));
         }
 
         #[test]

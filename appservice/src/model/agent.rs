@@ -1,6 +1,11 @@
 //! The configured agents.
 
-use std::{collections::BTreeMap, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use http::HeaderName;
 use sotto_common::choice_setting;
@@ -8,7 +13,7 @@ use strum::{EnumString, IntoStaticStr, VariantNames};
 use url::Url;
 use uuid::Uuid;
 
-use super::{UserId, digest, policy::Policy};
+use super::{UserId, digest, file::FilePolicy, history::HistoryPolicy, policy::Policy};
 
 /// By ghost.
 pub type Agents = BTreeMap<UserId, Arc<Agent>>;
@@ -21,6 +26,10 @@ pub struct Agent {
     /// A JWK Set, read with the card.
     pub card_keys: Option<PathBuf>,
     pub policy: Policy,
+    pub files: FilePolicy,
+    pub history: HistoryPolicy,
+    /// What its card says that it is for, once that has been read.
+    pub purpose: OnceLock<String>,
     pub display_name: Option<String>,
     pub avatar: Option<PathBuf>,
     pub credentials: Credentials,
@@ -109,6 +118,9 @@ impl Agent {
             card_url: None,
             card_keys: None,
             policy: Policy::allowing(&["x"]),
+            files: FilePolicy::default(),
+            history: HistoryPolicy::default(),
+            purpose: OnceLock::new(),
             display_name: None,
             avatar: None,
             credentials: Credentials::default(),

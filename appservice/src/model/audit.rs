@@ -39,5 +39,6 @@ pub enum Record {
         terminal_stage: StateName,
         terminal_reason: JobEnd,
         duration_ms: u128,
+        history_messages: i64,
     },
 }

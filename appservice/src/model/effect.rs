@@ -4,6 +4,7 @@ use super::{
     EventId, RoomId, Timestamp, UserId,
     audit::Record,
     envelope::{EnvelopeEnd, Episode},
+    history::{Choice, HistoryRequest},
     job::{Control, Job, Mention},
     outbox::{Delivery, Draft},
     outgoing::Content,
@@ -72,15 +73,25 @@ pub enum Effect {
         context: String,
         began_at: Timestamp,
     },
-    /// The conversation's agent is about to be shown a message that was written then.
+    /// The conversation's agent is about to be shown a message that was written then. Others may share its `context`.
     BackdateContext {
-        conversation: String,
+        mention: Mention,
+        context: Option<String>,
         to: Timestamp,
     },
     ForgetContext(Mention),
     SpendBudget {
         holder: String,
         ghost: UserId,
+    },
+
+    RequestHistory(HistoryRequest),
+    SaveHistoryChoice(RoomId, Choice),
+    /// The room has been told how far back an agent may be shown it. `None` is not at all.
+    PromiseHistory {
+        room: RoomId,
+        recaps_from: Option<Timestamp>,
+        standing_from: Option<Timestamp>,
     },
 
     /// They must be live.

@@ -144,6 +144,13 @@ pub struct ThreadEvent {
     pub ghost_mxid: Option<UserId>,
 }
 
+/// An event that a message replies to, or that starts its thread. A prompt has one for each ghost that it asked.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Antecedent {
+    pub sender_mxid: UserId,
+    pub ghost_mxid: Option<UserId>,
+}
+
 /// A prompt whose job has no outcome yet, or an envelope that may turn out to be one.
 #[derive(Clone, Debug, Deserialize)]
 pub struct OpenPrompt {
@@ -170,6 +177,13 @@ impl Body {
 }
 
 impl Event {
+    /// Whether a client shows it as a message of its own.
+    pub fn is_post(&self) -> bool {
+        matches!(self.body, Body::Message(_) | Body::Encrypted(_))
+            && self.relation.replaces.is_none()
+            && !self.relation.is_reaction
+    }
+
     pub fn origin(&self, received_at: Timestamp) -> Origin {
         Origin {
             event: self.id.clone(),

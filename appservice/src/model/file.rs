@@ -1,69 +1,31 @@
 //! Files, and which of them may pass in either direction.
 
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-
-use super::Private;
+use super::{
+    Private,
+    media_type::{self, Found},
+};
 
 /// The highest that `max_file_bytes` may be set, so that a file in base64 fits an agent's response.
 pub const LARGEST_FILE_CAP: usize = 16 << 20;
 const MAX_NAME_CHARS: usize = 128;
 
-pub const DEFAULT_TYPES: [&str; 9] = [
-    "text/plain",
-    "text/csv",
-    "text/markdown",
+/// It stands for text of any kind, whatever its label.
+const ANY_TEXT: &str = "text/*";
+pub const DEFAULT_TYPES: [&str; 13] = [
+    ANY_TEXT,
+    "image/*",
+    "audio/*",
     "application/json",
+    "application/xml",
+    "application/yaml",
     "application/pdf",
-    "image/png",
-    "image/jpeg",
-    "image/gif",
-    "image/webp",
+    "application/zip",
+    "application/msword",
+    "application/vnd.ms-excel",
+    "application/vnd.ms-powerpoint",
+    "application/vnd.openxmlformats-officedocument.*",
+    "application/vnd.oasis.opendocument.*",
 ];
-/// Clients label these by what their system thinks of the extension, which is often wrong.
-const TEXT_EXTENSIONS: [(&str, &str); 4] =
-    [("csv", "text/csv"), ("md", "text/markdown"), ("json", "application/json"), ("txt", "text/plain")];
-
-/// A file that a message points to.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Attachment {
-    pub url: Private<String>,
-    /// The key and the hash from the message's `file` object, if the file is encrypted.
-    pub encryption: Option<Private<Value>>,
-    pub name: Private<String>,
-    pub media_type: Private<String>,
-}
-
-impl Attachment {
-    pub fn read(content: &Value) -> Option<Self> {
-        if !matches!(content["msgtype"].as_str()?, "m.file" | "m.image" | "m.audio" | "m.video") {
-            return None;
-        }
-        let text = |value: &Value| Private(value.as_str().unwrap_or_default().to_owned());
-        let encryption = content.get("file").filter(|file| file.is_object());
-        Some(Self {
-            url: text(&encryption.unwrap_or(content)["url"]),
-            encryption: encryption.map(key_and_hash).map(Private),
-            name: text(content.get("filename").filter(|name| name.is_string()).unwrap_or(&content["body"])),
-            media_type: text(&content["info"]["mimetype"]),
-        })
-    }
-}
-
-/// Only the known fields, and only as text: JSON of any other shape might not be readable once it has been stored.
-fn key_and_hash(file: &Value) -> Value {
-    let key = &file["key"];
-    let operations = Vec::from_iter(key["key_ops"].as_array().into_iter().flatten().filter_map(Value::as_str));
-    json!({
-        "v": file["v"].as_str(),
-        "iv": file["iv"].as_str(),
-        "hashes": { "sha256": file["hashes"]["sha256"].as_str() },
-        "key": {
-            "kty": key["kty"].as_str(), "alg": key["alg"].as_str(), "k": key["k"].as_str(),
-            "ext": key["ext"].as_bool(), "key_ops": operations,
-        },
-    })
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct File {
@@ -82,10 +44,16 @@ impl File {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Why a file was not passed on.
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum FileProblem {
     TooLarge,
-    Type,
+    /// With what it was found to be.
+    Type(Private<String>),
+    Unavailable,
+    Damaged,
+    /// With the files before it, it is more than one request takes.
+    TooMany,
 }
 
 #[derive(Clone, Debug)]
@@ -101,35 +69,30 @@ impl Default for FilePolicy {
 }
 
 impl FilePolicy {
-    /// The file under the type that its bytes show, and a name that is no path.
+    /// The same bytes, under the type that they show and a name that is no path.
     pub fn admit(&self, file: File) -> Result<File, FileProblem> {
         if file.bytes.0.len() > self.max_bytes {
             return Err(FileProblem::TooLarge);
         }
-        let media_type =
-            true_type(&file).filter(|found| self.types.iter().any(|allowed| allowed.eq_ignore_ascii_case(found)));
-        let name = file.name.0.rsplit(['/', '\\']).next().unwrap_or_default().trim_start_matches('.');
-        let name: String = name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARS).collect();
-        let name = if name.is_empty() { "file".into() } else { name };
-        Ok(File { name: Private(name), media_type: Private(media_type.ok_or(FileProblem::Type)?), bytes: file.bytes })
+        let accepts = |found: &str| self.types.iter().any(|pattern| media_type::matches(pattern, found));
+        let media_type = match media_type::of(&file.bytes.0, &file.name.0, &file.media_type.0) {
+            Found::Text(found) if accepts(&found) => found,
+            Found::Text(_) if self.types.iter().any(|pattern| pattern.eq_ignore_ascii_case(ANY_TEXT)) => {
+                "text/plain".into()
+            }
+            Found::Text(found) => return Err(FileProblem::Type(Private(found))),
+            Found::Binary(found) if accepts(found) => found.into(),
+            Found::Binary(found) => return Err(FileProblem::Type(Private(found.into()))),
+        };
+        Ok(File { name: Private(plain_name(&file.name.0)), media_type: Private(media_type), bytes: file.bytes })
     }
 }
 
-fn true_type(File { name, media_type, bytes }: &File) -> Option<String> {
-    let is_text = str::from_utf8(&bytes.0).is_ok() && !bytes.0.contains(&0) && !infer::archive::is_pdf(&bytes.0);
-    if !is_text {
-        return infer::get(&bytes.0).map(|kind| kind.mime_type().into());
-    }
-    // Text has no signature, so its name or its label says what kind of text it is.
-    let extension = name.0.rsplit_once('.').map(|(_, extension)| extension.to_lowercase());
-    let by_name = TEXT_EXTENSIONS.iter().find(|(known, _)| Some(*known) == extension.as_deref());
-    let label = media_type.0.split(';').next().unwrap_or_default().trim().to_lowercase();
-    match (by_name, label.as_str()) {
-        (Some((_, media_type)), _) => Some((*media_type).into()),
-        (None, "" | "application/octet-stream") => Some("text/plain".into()),
-        (None, label) if infer::is_mime_supported(label) && !label.starts_with("text/") => None,
-        (None, _) => Some(label),
-    }
+/// No path, and one line.
+pub fn plain_name(name: &str) -> String {
+    let name = name.rsplit(['/', '\\']).next().unwrap_or_default().trim_start_matches('.');
+    let name: String = name.chars().filter(|c| !c.is_control()).take(MAX_NAME_CHARS).collect();
+    if name.is_empty() { "file".into() } else { name }
 }
 
 #[cfg(test)]
@@ -137,32 +100,67 @@ mod tests {
     use super::*;
 
     const PNG: &[u8] = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR";
+    const ZIP: &[u8] = b"PK\x03\x04\x14\0\0\0";
+    const COMPOUND: &[u8] = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1\0\0\0\0";
 
-    fn admit(name: &str, label: &str, bytes: &[u8]) -> Result<File, FileProblem> {
+    fn admit(types: &[&str], name: &str, label: &str, bytes: &[u8]) -> Result<File, FileProblem> {
         let file = File { name: Private(name.into()), media_type: Private(label.into()), bytes: Private(bytes.into()) };
-        FilePolicy { max_bytes: 100, ..Default::default() }.admit(file)
+        FilePolicy { max_bytes: 200, types: types.iter().map(ToString::to_string).collect() }.admit(file)
     }
 
     #[test]
-    fn the_bytes_decide_the_type() {
+    fn by_default_what_people_share_passes_unchanged_and_programs_do_not() {
+        let opus = [&b"OggS\0\x02"[..], &[0; 22], b"OpusHead\x01\x01"].concat();
+        let log_with_a_hole = [&[b'a'; 150][..], b"\0\n"].concat();
         for (name, label, bytes, expected) in [
-            ("a.jpg", "image/jpeg", PNG, Some("image/png")),
-            ("a", "", b"%PDF-1.7\n", Some("application/pdf")),
-            ("a.CSV", "application/vnd.ms-excel", b"\xef\xbb\xbfBMI;age\r\n", Some("text/csv")),
-            ("notes", "Text/Plain; charset=utf-8", b"hello", Some("text/plain")),
-            ("a.png", "image/png", b"not an image", None),
-            ("a.txt", "text/plain", b"MZ\x90\0\x03\0", None),
-            ("a.txt", "text/plain", b"caf\xe9", None),
-            ("a.svg", "image/svg+xml", b"<svg/>", None),
-            ("a.html", "text/html", b"<html>", None),
+            ("a.jpg", "image/jpeg", PNG, Ok("image/png")),
+            ("a.heic", "", b"\0\0\0\x18ftypheic\0\0\0\0mif1heic\0\0\0\0", Ok("image/heic")),
+            ("a", "", b"%PDF-1.7\n", Ok("application/pdf")),
+            ("a.pdf", "", b"\xef\xbb\xbf%PDF-1.7\n\0\x01\n%%EOF\n", Ok("application/pdf")),
+            ("a.py", "text/x-python", b"assert data.startswith('%PDF-')", Ok("text/x-python")),
+            ("a.CSV", "application/vnd.ms-excel", b"BMI;Z\xfcrich \x80\r\n", Ok("text/csv")),
+            ("a.csv", "", b"\xff\xfea\0\t\0b\0", Ok("text/csv")),
+            ("a.txt", "", b"\x93\xfa\x96\x7b\x8c\xea", Ok("text/plain")),
+            ("a.log", "", b"\x1b[31mred\x1b[0m\x07", Ok("text/plain")),
+            ("a.log", "", &log_with_a_hole, Ok("text/plain")),
+            ("notes", "Text/Plain; charset=utf-8", b"hello", Ok("text/plain")),
+            ("a.ts", "video/mp2t", b"let a = 1;", Ok("text/plain")),
+            ("a.sh", "application/x-sh", b"#!/bin/sh\n", Ok("text/plain")),
+            ("a.png", "image/png", b"not an image", Ok("text/plain")),
+            ("a.ogg", "audio/ogg", &opus, Ok("audio/ogg")),
+            ("a.m4a", "audio/mp4", b"\0\0\0\x18ftypisom\0\0\0\0", Ok("audio/mp4")),
+            ("a.zip", "application/x-zip-compressed", ZIP, Ok("application/zip")),
+            ("a.xlsx", "", ZIP, Ok("application/vnd.openxmlformats-officedocument.spreadsheetml.sheet")),
+            ("a.xls", "", COMPOUND, Ok("application/vnd.ms-excel")),
+            ("a.mp4", "video/mp4", b"\0\0\0\x18ftypisom\0\0\0\0", Err("video/mp4")),
+            ("a.txt", "text/plain", b"MZ\x90\0\x03\0", Err("application/vnd.microsoft.portable-executable")),
+            ("a.jar", "", ZIP, Err("application/java-archive")),
+            ("a.msi", "", COMPOUND, Err("application/x-msi")),
+            ("a", "image/png", b"\0\x01\x02\x03", Err("application/octet-stream")),
         ] {
-            assert_eq!(admit(name, label, bytes).ok().map(|file| file.media_type.0).as_deref(), expected, "{name}");
+            let expected = expected.map(|found| (found.to_owned(), bytes.to_vec()));
+            let found = admit(&DEFAULT_TYPES, name, label, bytes).map(|file| (file.media_type.0, file.bytes.0));
+            assert_eq!(found, expected.map_err(|found| FileProblem::Type(Private(found.into()))), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_operators_list_takes_patterns_and_other_names_and_nothing_more() {
+        for (pattern, name, label, bytes, is_accepted) in [
+            ("Image/*", "a", "", PNG, true),
+            ("image/*", "a", "image/png", b"text", false),
+            ("application/x-zip-compressed", "a", "", ZIP, true),
+            ("application/x-yaml", "a.yml", "application/x-yaml", b"a: 1", true),
+            ("text/plain", "a.html", "text/html", b"<html>", false),
+            ("*/*", "a", "", b"\0\x01", true),
+        ] {
+            assert_eq!(admit(&[pattern], name, label, bytes).is_ok(), is_accepted, "{pattern}");
         }
     }
 
     #[test]
     fn a_name_is_never_a_path_and_the_cap_is_exact() {
-        assert_eq!(admit("../../.ssh/id\n.txt", "", &[b'a'; 100]).unwrap().name.0, "id.txt");
-        assert_eq!(admit("a.txt", "", &[b'a'; 101]), Err(FileProblem::TooLarge));
+        assert_eq!(admit(&[ANY_TEXT], "../../.ssh/id\n.txt", "", &[b'a'; 200]).unwrap().name.0, "id.txt");
+        assert_eq!(admit(&[ANY_TEXT], "a.txt", "", &[b'a'; 201]), Err(FileProblem::TooLarge));
     }
 }

@@ -6,7 +6,12 @@ use ruma::{OwnedEventId, events::room::encrypted::Relation as Related};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{EventId, Private, UserId, addressing, file::Attachment};
+use super::{
+    EventId, Private, UserId,
+    addressing::{self, Html, Link},
+    attachment::{self, Attachment},
+    words::{self, Name},
+};
 
 /// The stable and the unstable name of the flag that marks a program's message (MSC3955).
 pub const AUTOMATED_FLAGS: [&str; 2] = ["m.automated", "org.matrix.msc1767.automated"];
@@ -15,29 +20,51 @@ pub const AUTOMATED_FLAGS: [&str; 2] = ["m.automated", "org.matrix.msc1767.autom
 pub struct Message {
     pub said: Said,
     pub addressed: BTreeSet<UserId>,
+    /// Those of them whom its text names. A client adds the others, such as the author of a replied-to message.
+    pub named: BTreeSet<UserId>,
+    /// The ways in which its text may write them.
+    pub names: Vec<Name>,
     pub relation: Relation,
     /// Whom it asks to compare emoji, if it is a verification request.
     pub verifies: Option<UserId>,
 }
 
-/// The words and the file of any message.
+/// The words and the files of any message.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Said {
     pub text: Private<String>,
-    pub attachment: Option<Attachment>,
+    /// Version 0.1.0 has stored one or none.
+    #[serde(alias = "attachment", deserialize_with = "attachment::one_or_many")]
+    pub attachments: Vec<Attachment>,
 }
 
 impl Said {
     pub fn read(content: &Value) -> Option<Self> {
-        let (body, attachment) = (content["body"].as_str()?, Attachment::read(content));
-        let text = match &attachment {
+        Self::with_links(content, &html_of(content).unwrap_or_default().links)
+    }
+
+    fn with_links(content: &Value, links: &[Link]) -> Option<Self> {
+        let attachments = Attachment::all_in(content);
+        let body = content["body"].as_str().or((!attachments.is_empty()).then_some(""))?;
+        let body = match &attachments[..] {
             // The body of a file is a caption only if it is not the file's name.
-            Some(attachment) if attachment.name.0 == body => "",
+            [only] if only.name.0 == body => "",
             _ if content["m.relates_to"]["m.in_reply_to"].is_object() => without_reply_fallback(body),
             _ => body,
         };
-        Some(Self { text: Private(text.trim_end().trim_start_matches(['\r', '\n']).into()), attachment })
+        let mut text = words::readable(body.trim_end().trim_start_matches(['\r', '\n']), links);
+        if let Some(place) = content["geo_uri"].as_str().filter(|place| !text.contains(place)) {
+            text.extend([" (", place, ")"]);
+        }
+        Some(Self { text: Private(text), attachments })
     }
+}
+
+fn html_of(content: &Value) -> Option<Html> {
+    content["formatted_body"]
+        .as_str()
+        .filter(|_| content["format"] == "org.matrix.custom.html")
+        .map(addressing::in_html)
 }
 
 /// Relations travel in the clear, so they may choose a conversation but never authorise anything.
@@ -47,6 +74,7 @@ pub struct Relation {
     pub replies_to: Option<EventId>,
     pub replaces: Option<EventId>,
     pub crosses_out: Option<EventId>,
+    pub is_reaction: bool,
 }
 
 impl Relation {
@@ -56,8 +84,10 @@ impl Relation {
         match Related::deserialize(&content["m.relates_to"]) {
             Ok(Related::Reply(reply)) => relation.replies_to = checked(reply.in_reply_to.event_id),
             Ok(Related::Replacement(edit)) => relation.replaces = checked(edit.event_id),
-            Ok(Related::Annotation(reaction)) if reaction.key.trim_end_matches('\u{fe0f}') == "❌" => {
-                relation.crosses_out = checked(reaction.event_id);
+            Ok(Related::Annotation(reaction)) => {
+                relation.is_reaction = true;
+                let is_cross = reaction.key.trim_end_matches('\u{fe0f}') == "❌";
+                relation.crosses_out = checked(reaction.event_id).filter(|_| is_cross);
             }
             Ok(Related::Thread(thread)) => {
                 relation.thread = checked(thread.event_id);
@@ -81,16 +111,25 @@ impl Message {
         if is_automated(event_content) || is_automated(content) {
             return None;
         }
-        let said = Said::read(content)?;
-        let html = content["formatted_body"].as_str().filter(|_| content["format"] == "org.matrix.custom.html");
-        let mut addressed = html.map_or_else(|| addressing::in_plain_text(&said.text.0), addressing::in_html);
+        let html = html_of(content);
+        let links = html.as_ref().map_or(&[][..], |html| &html.links);
+        let said = Said::with_links(content, links)?;
+        let named =
+            html.as_ref().map_or_else(|| addressing::in_plain_text(&said.text.0), |html| html.addressed.clone());
+        let mut addressed = named.clone();
         let listed = content["m.mentions"]["user_ids"].as_array().into_iter().flatten();
         addressed.extend(listed.filter_map(|user| user.as_str()?.parse().ok()));
         let verifies = match content["msgtype"] == "m.key.verification.request" {
             true => Some(content["to"].as_str()?.parse().ok()?),
             false => None,
         };
-        Some(Self { said, addressed, relation, verifies })
+        let names = addressed.iter().flat_map(|user| Name::all_of(user, links)).collect();
+        Some(Self { said, addressed, named, names, relation, verifies })
+    }
+
+    /// The ways in which its text may write these users.
+    pub fn names_of(&self, is_wanted: impl Fn(&UserId) -> bool) -> Vec<&Name> {
+        self.names.iter().filter(|name| is_wanted(&name.user)).collect()
     }
 }
 
@@ -135,6 +174,30 @@ mod tests {
             "m.relates_to": {"rel_type": "m.replace", "event_id": "$original"},
         });
         assert_eq!(addressed(edit).unwrap(), ["@new:x"]);
+    }
+
+    #[test]
+    fn a_prompt_that_the_last_release_has_stored_keeps_its_file() {
+        let file = json!({"url": "mxc://x/a", "encryption": null, "name": "a", "media_type": ""});
+        for (stored, files) in [(json!(null), 0), (file, 1)] {
+            let said = Said::deserialize(json!({"text": "t", "attachment": stored})).unwrap();
+            assert_eq!(Said::deserialize(json!(said)).unwrap().attachments.len(), files);
+        }
+    }
+
+    #[test]
+    fn nothing_that_is_attached_is_dropped() {
+        let photo = json!({"itemtype": "m.image", "body": "a.jpg", "url": "mxc://x/a"});
+        for (content, text, files) in [
+            (json!({"msgtype": "dm.filament.gallery", "body": "Which?", "itemtypes": [photo, photo, 7]}), "Which?", 3),
+            (json!({"msgtype": "m.gallery", "itemtypes": [photo]}), "", 1),
+            (json!({"msgtype": "org.example.scan", "body": "a.pdf", "url": "mxc://x/a"}), "", 1),
+            (json!({"msgtype": "m.file", "body": "lost.pdf"}), "", 1),
+            (json!({"msgtype": "m.location", "body": "Here", "geo_uri": "geo:1,2"}), "Here (geo:1,2)", 0),
+        ] {
+            let said = Said::read(&content).unwrap();
+            assert_eq!((&*said.text.0, said.attachments.len()), (text, files));
+        }
     }
 
     #[test]

@@ -2,6 +2,7 @@
 
 pub mod addressing;
 pub mod agent;
+pub mod attachment;
 pub mod audit;
 pub mod budget;
 pub mod catalogue;
@@ -12,14 +13,17 @@ pub mod envelope;
 pub mod event;
 pub mod failure;
 pub mod file;
+pub mod history;
 mod ids;
 pub mod job;
 pub mod limits;
+pub mod media_type;
 pub mod message;
 pub mod outbox;
 pub mod outgoing;
 pub mod placeholder;
 pub mod policy;
+pub mod posted;
 mod private;
 pub mod render;
 pub mod replay;
@@ -28,6 +32,7 @@ pub mod room;
 mod time;
 pub mod transcript;
 pub mod update;
+pub mod words;
 
 pub use ids::{EventId, RoomId, UserId, digest};
 pub use private::Private;

@@ -10,6 +10,8 @@ use super::{EventId, Private, UserId, file::File, message::AUTOMATED_FLAGS};
 pub const MARKER_KEY: &str = "sotto.marker";
 /// Beside the marker: when the message was first claimed. The two together are the event's stamp.
 pub const CLAIMED_AT_KEY: &str = "sotto.claimed_at";
+/// Inside the encryption, on what an agent has said. Placeholders and Sotto's own words lack it.
+pub const FROM_AGENT_KEY: &str = "sotto.from_agent";
 /// An edit repeats this much of its text for clients that do not apply edits.
 const EDIT_FALLBACK_CHARS: usize = 200;
 
@@ -108,14 +110,26 @@ impl Content {
     /// Without its address, which the upload gives it.
     pub fn file(file: &File) -> Self {
         let mut info = json!({ "mimetype": file.media_type, "size": file.bytes.0.len() });
-        let is_image = file.media_type.0.starts_with("image/");
+        // A drawing may hold scripts, so it is offered as a download.
+        let is_image = file.media_type.0.starts_with("image/") && file.media_type.0 != "image/svg+xml";
         // Without these, a client shows a picture as a thumbnail.
         if is_image && let Ok(size) = imagesize::blob_size(&file.bytes.0) {
             info["w"] = size.width.into();
             info["h"] = size.height.into();
         }
-        let msgtype = if is_image { "m.image" } else { "m.file" };
+        let is_audio = file.media_type.0.starts_with("audio/");
+        let msgtype = if is_image {
+            "m.image"
+        } else if is_audio {
+            "m.audio"
+        } else {
+            "m.file"
+        };
         Self::words(&file.name.0).with("msgtype", msgtype).with("filename", json!(file.name)).with("info", info)
+    }
+
+    pub fn by_agent(self) -> Self {
+        self.with(FROM_AGENT_KEY, true)
     }
 
     pub fn notifying(self, user: &UserId) -> Self {

@@ -25,6 +25,14 @@ pub struct RoomFacts {
     pub is_for_verification: bool,
     /// When the ledger was last restored from a backup.
     pub restored_at: Timestamp,
+    /// Recaps reach back to this time. `None` while it has been promised that there are none.
+    pub recaps_from: Option<Timestamp>,
+    /// When it was told that its operator has prompts carry history.
+    pub standing_from: Option<Timestamp>,
+    /// Whether a moderator has turned history on or off.
+    pub history_is_on: Option<bool>,
+    /// Its jobs that wait for an answer.
+    pub open_questions: i64,
     /// Its live envelopes and jobs.
     pub used_slots: i64,
     /// The joined come first, and of those the earliest.

@@ -5,18 +5,20 @@ use std::time::Duration;
 use serde::Deserialize;
 
 use super::{
-    Rules,
+    Rules, consent,
     job::{self, Answering, JobPlan},
     notices::{self, Purpose},
-    routing::Addressed,
+    routing::{Addressed, Asked},
 };
 use crate::model::{
     EventId, Timestamp, UserId,
     agent::Agent,
+    attachment::MAX_ATTACHMENTS,
     budget::{Budget, Spent},
     catalogue,
     effect::Effect,
     event::{Origin, Tombstone},
+    history::{HistoryMode, Tally},
     job::{Arrival, IllegalTransition, Job, JobEnd, JobSnapshot, JobState, Mention, Prompt, Transition, Turn},
     limits::{Bucket, Buckets, Limits},
     message::{Relation, Said},
@@ -29,6 +31,8 @@ use crate::model::{
 /// Mention-free messages in a row, which is how a loop with another bot looks. A pause starts the count again.
 const MAX_FOLLOW_UPS: i64 = 50;
 const PAUSE_ENDS_FOLLOW_UPS: Duration = Duration::from_mins(10);
+/// How long files that are sent alone in a direct chat wait for more, or for the words about them.
+const FILES_WAIT: Duration = Duration::from_secs(4);
 
 /// Which bound leaves no slot for one more envelope or job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,7 +65,7 @@ impl FreeSlots {
 pub struct Subject {
     pub event: EventId,
     pub thread: Option<EventId>,
-    quotes: Option<EventId>,
+    pub quotes: Option<EventId>,
     is_unknown: bool,
 }
 
@@ -106,6 +110,10 @@ pub struct PromptFacts {
     pub handled_by: Vec<UserId>,
     /// The jobs in the room that wait for the sender's answer.
     pub questions: Vec<JobSnapshot>,
+    /// The ghost whose question the message replies to, if that is no longer open.
+    pub closed_question_of: Option<UserId>,
+    /// The sender's open jobs, if the room is a direct chat.
+    pub in_direct_chat: Vec<JobSnapshot>,
     pub conversations: Vec<ConversationFacts>,
     pub budgets: Vec<Spent>,
 }
@@ -157,75 +165,111 @@ pub fn job_buckets(origin: &Origin, limits: &Limits) -> [Bucket; 2] {
 }
 
 impl Admission<'_> {
-    pub fn decide(mut self, said: &Said, targets: &[(UserId, Addressed)]) -> Result<Vec<Effect>, IllegalTransition> {
+    pub fn decide(mut self, asked: &Asked, targets: &[(UserId, Addressed)]) -> Result<Vec<Effect>, IllegalTransition> {
         let refusal = refuse_event(self.origin, self.room, &self.rules.limits, self.now)
             .or(self.subject.is_unknown.then_some(JobEnd::UnknownOriginal));
         let mut effects = Vec::new();
         for (ghost, addressed) in targets.iter().filter(|(ghost, _)| !self.facts.handled_by.contains(ghost)) {
             let mention = self.subject.mention(self.origin, ghost);
-            let is_direct = *addressed == Addressed::AsDirectChat;
-            let prompt = Prompt { said: said.clone(), quotes: self.subject.quotes.clone(), is_direct };
+            let (quotes, is_direct) = (self.subject.quotes.clone(), *addressed == Addressed::AsDirectChat);
+            let prompt = Prompt { said: asked.said.clone(), quotes, is_direct, recap: asked.recap };
             let refusal = refusal.or((*addressed == Addressed::WhileAbsent).then_some(JobEnd::GhostNotInRoom));
-            match refusal.is_none().then(|| self.as_answer(&mention, &prompt)).flatten() {
+            let may_be_an_answer = refusal.is_none() && asked.recap.is_none();
+            match may_be_an_answer.then(|| self.as_answer(&mention, &prompt, asked)).flatten() {
                 Some(answered) => effects.extend(answered),
-                None => effects.extend(self.as_job(mention, prompt, *addressed, refusal)?),
+                None if *addressed == Addressed::AsAnswer => {}
+                None => effects.extend(self.as_job(mention, prompt, *addressed, asked.is_in_direct_chat, refusal)?),
             }
         }
+        let admitted = effects.iter().filter_map(|effect| match effect {
+            Effect::Admit { job, .. } if job.state.is_open() => self.rules.agent(&job.mention.ghost_mxid),
+            _ => None,
+        });
+        let notices = consent::owed_notices(self.room, &Vec::from_iter(admitted), asked.recap.is_some(), self.now);
+        effects.extend(notices);
         Ok(effects)
     }
 
     /// `None` if it answers no question, and so is a prompt of its own.
-    fn as_answer(&mut self, mention: &Mention, prompt: &Prompt) -> Option<Vec<Effect>> {
+    fn as_answer(&mut self, mention: &Mention, prompt: &Prompt, asked: &Asked) -> Option<Vec<Effect>> {
         let asking = self.facts.questions.iter().filter(|asking| asking.job.mention.ghost_mxid == mention.ghost_mxid);
         let matches =
             asking.filter_map(|asking| Some((job::answering(asking, mention, prompt, self.facts.arrival)?, asking)));
-        let (answering, asking) = matches.min_by_key(|(answering, _)| *answering)?;
-        if answering == Answering::AnEarlierQuestion {
-            let may_tell =
-                notices::may_tell(self.origin, Purpose::Refusal, self.room, self.buckets, self.rules, self.now);
-            let notice = may_tell.then(|| notices::reply(mention, catalogue::QUESTION_IS_OLD).into());
-            return Some(notice.into_iter().collect());
+        let found = matches.min_by_key(|(answering, _)| *answering);
+        let replies_to_a_closed_one = self.facts.closed_question_of.as_ref() == Some(&mention.ghost_mxid);
+        let (answering, asking) = match found {
+            Some((Answering::AnEarlierQuestion, _)) => return Some(self.hint(mention, catalogue::QUESTION_IS_OLD)),
+            _ if replies_to_a_closed_one => return Some(self.hint(mention, catalogue::QUESTION_IS_CLOSED)),
+            found => found?,
+        };
+        let mut plan = JobPlan::new(asking.clone(), &self.rules.conduct, self.now);
+        if answering == Answering::ByReply && plan.has_pending_control() {
+            return Some(self.hint(mention, catalogue::QUESTION_IS_CLOSED));
         }
         // The agent needs no reminder of its own question.
         let quotes = prompt.quotes.clone().filter(|_| answering != Answering::ByReply);
-        let mut plan = JobPlan::new(asking.clone(), &self.rules.conduct, self.now);
-        plan.add_answer(mention, Prompt { quotes, ..prompt.clone() }).then(|| plan.finish().1)
+        let said = Said { text: asked.as_answer.clone(), ..prompt.said.clone() };
+        plan.add_answer(mention, Prompt { said, quotes, ..prompt.clone() }).then(|| plan.finish().1)
+    }
+
+    fn hint(&mut self, to: &Mention, text: &str) -> Vec<Effect> {
+        let may_tell = notices::may_tell(self.origin, Purpose::Refusal, self.room, self.buckets, self.rules, self.now);
+        Vec::from_iter(may_tell.then(|| notices::reply(to, text).into()))
     }
 
     /// A refusal is a job too, which ends at once.
     fn as_job(
         &mut self,
         mention: Mention,
-        prompt: Prompt,
+        mut prompt: Prompt,
         addressed: Addressed,
+        is_in_direct_chat: bool,
         refusal: Option<JobEnd>,
     ) -> Result<Vec<Effect>, IllegalTransition> {
         let key = mention.conversation();
         let conversation = self.facts.conversations.iter().find(|facts| facts.conversation == key);
-        let conversation = conversation.cloned().unwrap_or_default();
+        let mut conversation = conversation.cloned().unwrap_or_default();
         let has_paused = conversation.ended_at.is_some_and(|at| at + PAUSE_ENDS_FOLLOW_UPS <= self.now);
         let follow_ups = match addressed {
             Addressed::Explicitly | Addressed::WhileAbsent => 0,
             _ => 1 + conversation.follow_ups.filter(|_| !has_paused).unwrap_or_default(),
         };
         let agent = self.rules.agent(&mention.ghost_mxid);
+        let files_before = waiting_files(&self.facts.in_direct_chat, &mention, &prompt);
+        let lacks_history =
+            prompt.recap.is_some() && agent.as_ref().is_some_and(|agent| agent.history.mode == HistoryMode::Off);
         let mut effects = Vec::new();
         let refusal = refusal
             .or((follow_ups > MAX_FOLLOW_UPS).then_some(JobEnd::FollowUpCap))
-            .or_else(|| self.take_shares(&mention, agent.as_deref(), &mut effects).err());
+            .or_else(|| vet(&mention, agent.as_deref(), &self.rules.limits, self.now).err())
+            .or(lacks_history.then_some(JobEnd::HistoryOff))
+            // Files that it takes over have paid for it.
+            .or_else(|| {
+                self.take_shares(&mention, agent.as_deref().filter(|_| files_before.is_none())?, &mut effects).err()
+            });
+        if let Some((waiting, files)) = files_before.filter(|_| refusal.is_none()) {
+            prompt.said.attachments.splice(..0, files.said.attachments.clone());
+            prompt.quotes = prompt.quotes.or(files.quotes.clone());
+            prompt.is_direct |= files.is_direct;
+            conversation.live_jobs -= 1;
+            let merge = |plan: &mut JobPlan| plan.conclude_quietly(JobEnd::Merged);
+            effects.extend(JobPlan::for_each(vec![waiting.clone()], &self.rules.conduct, self.now, merge)?);
+        }
+        let ready_at = if is_in_direct_chat && prompt.is_only_files() { self.now + FILES_WAIT } else { self.now };
         // A refused prompt is not written even for a moment.
         let prompt = refusal.is_none().then_some(prompt);
         let mut job = Box::new(Job {
             id: None,
             target_fingerprint: agent.map(|agent| agent.fingerprint()).unwrap_or_default(),
             agent_version: None,
+            history: Tally::default(),
             state: JobState::Pending,
             turn: Turn { number: 0, began_at: mention.received_at, prompt, placeholder: Placeholder::default() },
             mention,
         });
         let Some(end) = refusal else {
-            let message = Some(Box::new(job::first_status(&job, self.now)));
-            let due_at = (conversation.live_jobs == 0).then_some(self.start_at);
+            let message = Some(Box::new(job::first_status(&job, ready_at)));
+            let due_at = (conversation.live_jobs == 0).then_some(self.start_at.max(ready_at));
             effects.push(Effect::Admit { job, due_at, follow_ups, message });
             return Ok(effects);
         };
@@ -237,15 +281,9 @@ impl Admission<'_> {
         Ok(effects)
     }
 
-    /// Policy, then the bounds, then the rates, so that a refused job uses up nothing.
-    fn take_shares(
-        &mut self,
-        mention: &Mention,
-        agent: Option<&Agent>,
-        effects: &mut Vec<Effect>,
-    ) -> Result<(), JobEnd> {
+    /// The budgets, then the bounds, then the rates, so that a refused job uses up nothing.
+    fn take_shares(&mut self, mention: &Mention, agent: &Agent, effects: &mut Vec<Effect>) -> Result<(), JobEnd> {
         let Mention { room_id: room, ghost_mxid: ghost, .. } = mention;
-        let agent = vet(mention, agent, &self.rules.limits, self.now)?;
         let budgets = Budget::both(agent, room, &mention.sender_mxid, &self.facts.budgets);
         if let Some(spent) = budgets.iter().find(|budget| budget.is_spent()) {
             return Err(spent.refusal);
@@ -280,6 +318,20 @@ impl Admission<'_> {
     }
 }
 
+/// The conversation's latest job, if it holds only files that were sent just before, and has not been called.
+fn waiting_files<'a>(
+    open: &'a [JobSnapshot],
+    next: &Mention,
+    prompt: &Prompt,
+) -> Option<(&'a JobSnapshot, &'a Prompt)> {
+    let latest = open.iter().rfind(|open| open.job.mention.conversation() == next.conversation())?;
+    let files = latest.job.turn.prompt.as_ref().filter(|files| files.is_only_files())?;
+    let belongs = latest.job.state == JobState::Pending
+        && next.origin_server_ts <= latest.job.mention.origin_server_ts + FILES_WAIT * 2
+        && files.said.attachments.len() + prompt.said.attachments.len() <= MAX_ATTACHMENTS;
+    belongs.then_some((latest, files))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -292,7 +344,7 @@ mod tests {
         let free = FreeSlots::new(room, 0, &rules.limits);
         let admission =
             Admission { origin, subject, room, facts, free, buckets, rules: &rules, start_at: NOW, now: NOW };
-        let effects = admission.decide(&Said::default(), &[A, B].map(|ghost| (id(ghost), Addressed::Explicitly)));
+        let effects = admission.decide(&Asked::default(), &[A, B].map(|ghost| (id(ghost), Addressed::Explicitly)));
         let jobs = effects.unwrap().into_iter().filter_map(|effect| match effect {
             Effect::Admit { job, message, .. } => {
                 assert_eq!(job.turn.prompt.is_some(), job.state.is_open());

@@ -73,18 +73,23 @@ pub fn room(ghosts: &[&str]) -> RoomFacts {
         paused_at: None,
         is_for_verification: false,
         restored_at: Timestamp(0),
+        recaps_from: Some(Timestamp(0)),
+        standing_from: None,
+        history_is_on: None,
+        open_questions: 0,
         used_slots: 0,
         ghosts: ghosts.iter().map(joined).collect(),
     }
 }
 
 pub fn pending_job() -> JobSnapshot {
-    let prompt = Some(Prompt { said: Default::default(), quotes: None, is_direct: false });
+    let prompt = Some(Prompt::default());
     let job = Job {
         id: Some(1),
         mention: origin(ASKER).mention(&id(A), None),
         target_fingerprint: String::new(),
         agent_version: None,
+        history: Default::default(),
         state: JobState::Pending,
         turn: Turn { number: 0, began_at: NOW, prompt, placeholder: Default::default() },
     };

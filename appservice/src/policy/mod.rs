@@ -3,11 +3,13 @@
 pub mod admission;
 pub mod cancels;
 pub mod commands;
+pub mod consent;
 pub mod delivery;
 pub mod envelopes;
 pub mod fairness;
 #[cfg(test)]
 pub mod fixtures;
+pub mod gathering;
 pub mod job;
 pub mod memberships;
 pub mod next_step;

@@ -67,11 +67,11 @@ impl Scan {
 
 impl Presentation {
     /// An agent that has been removed gets the safe defaults.
-    pub fn new(agent: Option<&Agent>, files: &FilePolicy, has_asked: bool) -> Self {
+    pub fn new(agent: Option<&Agent>, has_asked: bool) -> Self {
         Self {
             masks_credentials: agent.is_none_or(|agent| agent.policy.credential_scan == CredentialScan::Mask),
             shows_errors: agent.is_some_and(|agent| agent.shows_errors),
-            files: files.clone(),
+            files: agent.map(|agent| agent.files.clone()).unwrap_or_default(),
             has_asked,
         }
     }
@@ -177,7 +177,7 @@ fn fitted(end: JobEnd, text: String, mut files: Vec<File>) -> Outcome {
     Outcome { end, bodies, files }
 }
 
-fn one_line(text: &str, most_chars: usize) -> String {
+pub fn one_line(text: &str, most_chars: usize) -> String {
     let line = Vec::from_iter(text.split_whitespace()).join(" ").replace(char::is_control, "");
     line.char_indices().nth(most_chars).map_or_else(|| line.clone(), |(end, _)| format!("{}…", &line[..end]))
 }

@@ -1,6 +1,6 @@
 //! Decides which ghosts read a room, and tells the room when that starts or stops.
 
-use super::{Rules, notices::announce};
+use super::{Rules, consent, notices::announce};
 use crate::model::{
     Timestamp, UserId, catalogue,
     effect::Effect,
@@ -17,7 +17,9 @@ pub fn readers(room: &RoomFacts, rules: &Rules) -> Vec<RoomGhost> {
 pub fn welcome(room: &RoomFacts, ghost: &UserId, rules: &Rules, now: Timestamp) -> Vec<Effect> {
     let is_due = room.welcomed_at.is_none() && works_in(room, ghost, rules);
     let Some(agent) = rules.agent(ghost).filter(|_| is_due) else { return Vec::new() };
-    vec![Effect::SetWelcomed(room.id.clone(), true), tell(room, ghost, &catalogue::welcome(&agent), now)]
+    let is_direct = room.ghost(ghost).is_some_and(RoomGhost::is_direct_chat);
+    let welcome = tell(room, ghost, &catalogue::welcome(&agent, is_direct), now);
+    vec![Effect::SetWelcomed(room.id.clone(), true), consent::promised_by_welcome(room, &agent, now), welcome]
 }
 
 /// A welcome that the room refused is owed until a ghost may speak there.
@@ -40,7 +42,8 @@ fn works_in(room: &RoomFacts, ghost: &UserId, rules: &Rules) -> bool {
     rules.agent(ghost).is_some_and(|agent| agent.policy.works_in(&room.id, room.encrypted_since.is_some()))
 }
 
-fn tell(room: &RoomFacts, ghost: &UserId, text: &str, now: Timestamp) -> Effect {
+/// What a room is told of who reads it. It goes before all else, and no rate applies.
+pub fn tell(room: &RoomFacts, ghost: &UserId, text: &str, now: Timestamp) -> Effect {
     announce(&room.id, ghost, Kind::Welcome, &format!("{} {} {text}", room.id, now.0), text)
 }
 

@@ -2,29 +2,46 @@
 
 use super::Rules;
 use crate::model::{
-    EventId, Private, UserId,
+    EventId, Private, UserId, catalogue,
     command::Command,
-    event::{Body, Origin, ThreadEvent},
+    event::{Antecedent, Body, Origin, ThreadEvent},
+    history::DEFAULT_RECAP,
     message::{Message, Relation, Said},
-    room::{RoomFacts, RoomGhost},
+    room::RoomFacts,
+    words,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Addressed {
-    /// By a mention, by `!ask`, or by a reply to the ghost's question.
+    /// By a mention or a command.
     Explicitly,
+    /// By a reply to the ghost, or by its thread.
     AsFollowUp,
     AsDirectChat,
+    /// Only by coming after the ghost's question, so it is that question's answer or nothing.
+    AsAnswer,
     /// Mentioned where it is not known to be. That may be a lost invite, so it is refused aloud.
     WhileAbsent,
 }
+
+pub type Targets = Vec<(UserId, Addressed)>;
 
 #[derive(Clone, Debug)]
 pub enum Route {
     /// A ❌ or a redaction of this event.
     Cancel(EventId),
-    Command(Command),
-    Prompt(Said, Vec<(UserId, Addressed)>),
+    /// With the ghost that it mentions.
+    Command(Command, Option<UserId>),
+    Prompt(Asked, Targets),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Asked {
+    pub said: Said,
+    /// Its text without the mentions, for an agent that expects nothing but the answer to its question.
+    pub as_answer: Private<String>,
+    pub recap: Option<usize>,
+    pub is_in_direct_chat: bool,
 }
 
 /// A message that concerns Sotto. Nothing vouches for its sender yet.
@@ -38,18 +55,26 @@ pub struct Routed {
 impl Routed {
     /// The ghosts that must each decrypt it for themselves. If there are none, any ghost will do.
     pub fn addressed_ghosts(&self) -> Vec<UserId> {
-        let Route::Prompt(_, targets) = &self.route else { return Vec::new() };
-        targets.iter().filter(|(_, how)| *how != Addressed::WhileAbsent).map(|(ghost, _)| ghost.clone()).collect()
+        match &self.route {
+            Route::Prompt(_, targets) => {
+                let present = targets.iter().filter(|(_, how)| *how != Addressed::WhileAbsent);
+                present.map(|(ghost, _)| ghost.clone()).collect()
+            }
+            Route::Command(_, ghost) => Vec::from_iter(ghost.clone()),
+            Route::Cancel(_) => Vec::new(),
+        }
     }
 }
 
-/// What the ledger knows of the events that a message relates to.
+/// What is known of the events that a message relates to.
 #[derive(Default)]
 pub struct RoutingFacts {
-    /// The ghost that posted the replied-to message, if it is waiting for the sender's answer.
-    pub asking_ghost: Option<UserId>,
+    pub replied_to: Vec<Antecedent>,
+    pub root: Vec<Antecedent>,
     /// Latest first.
     pub thread: Vec<ThreadEvent>,
+    /// The ghosts that wait here for the sender's answer, and since whose question nobody else has posted.
+    pub asking: Vec<UserId>,
     /// Whether the target of a ❌ or a redaction stands for anything that can be cancelled.
     pub is_cancellable: bool,
 }
@@ -59,11 +84,7 @@ pub fn route(origin: Origin, body: &Body, room: &RoomFacts, facts: &RoutingFacts
     let (route, relation) = match body {
         Body::Cancel(target) if facts.is_cancellable => (Route::Cancel(target.clone()), Relation::default()),
         Body::Message(message) => {
-            let route = match Command::of(message) {
-                Some(command) => by_command(command, message, room, rules)?,
-                None => Route::Prompt(message.said.clone(), targets(&origin.sender, message, room, facts, rules)?),
-            };
-            (route, message.relation.clone())
+            (Routing { sender: &origin.sender, message, room, facts, rules }.decide()?, message.relation.clone())
         }
         _ => return None,
     };
@@ -78,61 +99,145 @@ pub fn ghost_named<'a>(name: &Private<String>, room: &'a RoomFacts, rules: &Rule
     room.ghosts.iter().map(|ghost| &ghost.ghost_mxid).find(is_named)
 }
 
-/// An edit may add an `!ask`, but it runs no other command.
-fn by_command(command: Command, message: &Message, room: &RoomFacts, rules: &Rules) -> Option<Route> {
-    let command = match command {
-        Command::Ask { name, text } => {
-            let said = Said { text, attachment: message.said.attachment.clone() };
-            let asks_something =
-                !said.text.0.is_empty() || said.attachment.is_some() || message.relation.replies_to.is_some();
-            match ghost_named(&name, room, rules) {
-                Some(ghost) if asks_something => {
-                    return Some(Route::Prompt(said, vec![(ghost.clone(), Addressed::Explicitly)]));
-                }
-                Some(_) => Command::Help,
-                None => Command::Ask { name, text: Private::default() },
+struct Routing<'a> {
+    sender: &'a UserId,
+    message: &'a Message,
+    room: &'a RoomFacts,
+    facts: &'a RoutingFacts,
+    rules: &'a Rules,
+}
+
+impl Routing<'_> {
+    fn decide(&self) -> Option<Route> {
+        match Command::of(self.message, |user| self.is_here(user)) {
+            Some((command, mentioned)) => self.by_command(command, mentioned),
+            None => {
+                let targets = Some(self.targets()).filter(|targets| !targets.is_empty())?;
+                Some(self.prompt(self.message.said.text.clone(), None, targets))
             }
         }
-        Command::Verify { ghost } if room.ghost(&ghost).is_none() => return None,
-        command => command,
-    };
-    message.relation.replaces.is_none().then_some(Route::Command(command))
-}
-
-/// By the message's words, or else by the question that it replies to, or else by its thread.
-fn targets(
-    sender: &UserId,
-    message: &Message,
-    room: &RoomFacts,
-    facts: &RoutingFacts,
-    rules: &Rules,
-) -> Option<Vec<(UserId, Addressed)>> {
-    let is_edit = message.relation.replaces.is_some();
-    let present = |ghost: &RoomGhost| match message.addressed.contains(&ghost.ghost_mxid) {
-        true => Some((ghost.ghost_mxid.clone(), Addressed::Explicitly)),
-        false => (ghost.is_direct_chat() && room.ghosts.len() == 1 && !is_edit)
-            .then(|| (ghost.ghost_mxid.clone(), Addressed::AsDirectChat)),
-    };
-    let absent = message.addressed.iter().filter(|user| rules.agent(user).is_some() && room.ghost(user).is_none());
-    let mut targets = Vec::from_iter(room.ghosts.iter().filter_map(present));
-    targets.extend(absent.map(|ghost| (ghost.clone(), Addressed::WhileAbsent)));
-    if targets.is_empty() {
-        targets.extend(facts.asking_ghost.clone().map(|ghost| (ghost, Addressed::Explicitly)));
     }
-    // A message that names somebody else is for them.
-    if targets.is_empty() && message.addressed.iter().all(|user| user == sender) {
-        let partners = last_asked(sender, &facts.thread, rules).filter(|ghost| room.ghost(ghost).is_some());
-        targets.extend(partners.map(|ghost| (ghost.clone(), Addressed::AsFollowUp)));
-    }
-    Some(targets).filter(|targets| !targets.is_empty())
-}
 
-/// The ghosts that the sender last asked in the thread, unless someone else has posted there since.
-fn last_asked<'a>(sender: &UserId, thread: &'a [ThreadEvent], rules: &Rules) -> impl Iterator<Item = &'a UserId> {
-    let by_people = thread.iter().filter(|event| !rules.namespace.contains(&event.sender_mxid));
-    let mut own = by_people.take_while(|event| event.sender_mxid == *sender);
-    let latest = own.find(|event| event.ghost_mxid.is_some()).map(|event| event.arrival);
-    thread.iter().filter(move |event| Some(event.arrival) == latest).filter_map(|event| event.ghost_mxid.as_ref())
+    /// An edit may add an `!ask` or a `!recap`, but it runs no other command.
+    fn by_command(&self, command: Command, mut mentioned: Vec<UserId>) -> Option<Route> {
+        let explicitly = |ghosts: Vec<UserId>| {
+            let here = self.room.ghosts.iter().map(|ghost| &ghost.ghost_mxid).filter(|ghost| ghosts.contains(ghost));
+            Vec::from_iter(here.map(|ghost| (ghost.clone(), Addressed::Explicitly)))
+        };
+        let no_such_agent = Command::Ask { name: Private::default(), text: Private::default() };
+        let Message { said, relation, .. } = self.message;
+        let command = match command {
+            Command::Ask { name, text } => {
+                mentioned.extend(ghost_named(&name, self.room, self.rules).cloned());
+                match text.0.is_empty() && said.attachments.is_empty() && relation.replies_to.is_none() {
+                    _ if mentioned.is_empty() => no_such_agent,
+                    true => Command::Help,
+                    false => return Some(self.prompt(text, None, explicitly(mentioned))),
+                }
+            }
+            Command::Recap { count, text } => {
+                let text = if text.0.is_empty() { Private(catalogue::SUMMARISE.into()) } else { text };
+                match explicitly(if mentioned.is_empty() { self.meant_by_a_bare_recap() } else { mentioned.clone() }) {
+                    targets if targets.is_empty() => no_such_agent,
+                    targets => return Some(self.prompt(text, Some(count.unwrap_or(DEFAULT_RECAP)), targets)),
+                }
+            }
+            Command::Verify { ghost } if !self.is_here(&ghost) => return None,
+            command => command,
+        };
+        mentioned.extend(self.mentioned_ghosts());
+        let ghost = mentioned.into_iter().find(|ghost| self.rules.agent(ghost).is_some());
+        relation.replaces.is_none().then_some(Route::Command(command, ghost))
+    }
+
+    fn prompt(&self, text: Private<String>, recap: Option<usize>, targets: Targets) -> Route {
+        let names = self.message.names_of(|user| targets.iter().any(|(ghost, _)| ghost == user));
+        let as_answer = Private(words::without(&text.0, names));
+        let said = Said { text, attachments: self.message.said.attachments.clone() };
+        Route::Prompt(Asked { said, as_answer, recap, is_in_direct_chat: self.direct_partner().is_some() }, targets)
+    }
+
+    /// The ghost that the message would ask anyway, or else the room's only one.
+    fn meant_by_a_bare_recap(&self) -> Vec<UserId> {
+        let implied = Vec::from_iter(self.targets().into_iter().map(|(ghost, _)| ghost));
+        let working = self.room.ghosts.iter().map(|ghost| ghost.ghost_mxid.clone());
+        let working = Vec::from_iter(working.filter(|ghost| self.rules.agent(ghost).is_some()));
+        if implied.is_empty() && working.len() == 1 { working } else { implied }
+    }
+
+    /// By the message's mentions, or else by where it stands.
+    fn targets(&self) -> Targets {
+        let all = |ghosts: Vec<UserId>, how| Vec::from_iter(ghosts.into_iter().map(|ghost| (ghost, how)));
+        let Message { addressed, relation, .. } = self.message;
+        let mut targets = all(self.mentioned_ghosts(), Addressed::Explicitly);
+        if targets.is_empty() && relation.replaces.is_none() {
+            targets.extend(self.direct_partner().map(|ghost| (ghost.clone(), Addressed::AsDirectChat)));
+        }
+        let absent = addressed.iter().filter(|user| self.rules.agent(user).is_some() && !self.is_here(user));
+        targets.extend(absent.map(|ghost| (ghost.clone(), Addressed::WhileAbsent)));
+        if !targets.is_empty() || self.mentions_somebody_else() {
+            return targets;
+        }
+        match self.replied_to().filter(|author| *author != self.sender) {
+            Some(author) if self.is_here(author) => vec![(author.clone(), Addressed::AsFollowUp)],
+            Some(_) => Vec::new(),
+            None => match self.thread_partners() {
+                partners if partners.is_empty() => all(self.facts.asking.clone(), Addressed::AsAnswer),
+                partners => all(partners, Addressed::AsFollowUp),
+            },
+        }
+    }
+
+    /// Some clients add the author of a replied-to message by themselves, which must make no difference.
+    fn mentioned_ghosts(&self) -> Vec<UserId> {
+        let Message { addressed, named, .. } = self.message;
+        let is_only_added = |ghost: &UserId| self.replied_to() == Some(ghost) && !named.contains(ghost);
+        let is_meant =
+            |ghost: &&UserId| addressed.contains(*ghost) && !(is_only_added(ghost) && self.mentions_somebody_else());
+        self.room.ghosts.iter().map(|ghost| &ghost.ghost_mxid).filter(is_meant).cloned().collect()
+    }
+
+    fn mentions_somebody_else(&self) -> bool {
+        self.message.addressed.iter().any(|user| user != self.sender && Some(user) != self.replied_to())
+    }
+
+    /// The ghosts that the sender last asked in the thread or at its root, unless someone else has posted there since.
+    fn thread_partners(&self) -> Vec<UserId> {
+        let RoutingFacts { thread, root, .. } = self.facts;
+        let mut by_people = thread.iter().filter(|event| !self.rules.namespace.contains(&event.sender_mxid));
+        let partners: Vec<_> =
+            match by_people.find(|event| event.sender_mxid != *self.sender || event.ghost_mxid.is_some()) {
+                Some(latest) if latest.sender_mxid != *self.sender => Vec::new(),
+                Some(latest) => {
+                    let of_latest = thread.iter().filter(|event| event.arrival == latest.arrival);
+                    of_latest.filter_map(|event| event.ghost_mxid.as_ref()).collect()
+                }
+                None => {
+                    let of_root = root.iter().map(|root| match root.sender_mxid == *self.sender {
+                        true => root.ghost_mxid.as_ref(),
+                        false => Some(&root.sender_mxid),
+                    });
+                    of_root.flatten().collect()
+                }
+            };
+        partners.into_iter().filter(|ghost| self.is_here(ghost)).cloned().collect()
+    }
+
+    fn direct_partner(&self) -> Option<&UserId> {
+        match &self.room.ghosts[..] {
+            [only] if only.is_direct_chat() => Some(&only.ghost_mxid),
+            _ => None,
+        }
+    }
+
+    /// The author of the message that this one replies to.
+    fn replied_to(&self) -> Option<&UserId> {
+        self.facts.replied_to.first().map(|earlier| &earlier.sender_mxid)
+    }
+
+    fn is_here(&self, ghost: &UserId) -> bool {
+        self.room.ghost(ghost).is_some()
+    }
 }
 
 #[cfg(test)]
@@ -162,11 +267,56 @@ mod tests {
             ("@agent-a:x @agent-b:x", room(&[A]), vec![(A.into(), Explicitly), (B.into(), WhileAbsent)]),
             ("@agent-unknown:x", room(&[A]), vec![]),
             ("!ask b why", room(&[A, B]), vec![(B.into(), Explicitly)]),
+            ("@agent-b:x !ask why", room(&[A, B]), vec![(B.into(), Explicitly)]),
+            ("!recap", room(&[A]), vec![(A.into(), Explicitly)]),
+            ("!recap", room(&[A, B]), vec![]),
+            ("!recap 5 please @agent-b:x", room(&[A, B]), vec![(B.into(), Explicitly)]),
             ("hello", direct, vec![(A.into(), AsDirectChat)]),
         ] {
             assert_eq!(asked(text, &room, &RoutingFacts::default()), expected, "{text}");
         }
-        assert!(matches!(routed("!ask a", &room(&[A]), &RoutingFacts::default()), Some(Route::Command(Command::Help))));
+        assert!(matches!(
+            routed("!ask a", &room(&[A]), &RoutingFacts::default()),
+            Some(Route::Command(Command::Help, _))
+        ));
+    }
+
+    fn by(sender: &str, ghost: Option<&str>) -> Vec<Antecedent> {
+        vec![Antecedent { sender_mxid: id(sender), ghost_mxid: ghost.map(id) }]
+    }
+
+    #[test]
+    fn a_reply_asks_the_same_ghosts_whether_or_not_its_client_adds_a_mention() {
+        for (author, text, expected) in [
+            (A, "why?", &[A][..]),
+            (A, "@other:x look", &[]),
+            (A, "@agent-b:x is that so?", &[B]),
+            (A, "@agent-a:x tell @other:x", &[A]),
+            (OTHER, "why?", &[]),
+        ] {
+            for added in [&[author][..], &[]] {
+                let content = json!({ "msgtype": "m.text", "body": text, "m.mentions": { "user_ids": added } });
+                let facts = RoutingFacts { replied_to: by(author, None), root: by(A, None), ..Default::default() };
+                let routed =
+                    route(origin(ASKER), &Body::read("m.room.message", &content), &room(&[A, B]), &facts, &rules());
+                let ghosts = routed.map(|routed| routed.addressed_ghosts()).unwrap_or_default();
+                assert_eq!(
+                    ghosts,
+                    Vec::from_iter(expected.iter().map(|ghost| id::<UserId>(ghost))),
+                    "{text} {added:?}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_thread_on_a_ghosts_message_or_on_ones_own_prompt_needs_no_mention() {
+        for (root, is_asked) in
+            [(by(A, None), true), (by(ASKER, Some(A)), true), (by(OTHER, Some(A)), false), (by(ASKER, None), false)]
+        {
+            let targets = asked("more", &room(&[A]), &RoutingFacts { root, ..Default::default() });
+            assert_eq!(targets, Vec::from_iter(is_asked.then(|| (A.into(), AsFollowUp))));
+        }
     }
 
     #[test]

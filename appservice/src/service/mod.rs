@@ -61,6 +61,7 @@ pub async fn serve(layout: Layout, supervised: bool) -> Result<()> {
     replying.spawn(dispatch::run(service.replies(), ledger.clone(), concurrency, stop_replying.clone()));
     background.spawn(dispatch::run(service.reviews(), ledger.clone(), CONCURRENT_REVIEWS, never.clone()));
     background.spawn(dispatch::run(service.moderators(), ledger.clone(), CONCURRENT_REVIEWS, never.clone()));
+    background.spawn(dispatch::run(service.history_requests(), ledger.clone(), CONCURRENT_REVIEWS, never.clone()));
     background.spawn(service.catch_up().run());
     let outage_notice_after = service.config.conduct.outage_notice_after;
     background.spawn(reply::outage_notices::keep_back(ledger.clone(), service.homeserver.clone(), outage_notice_after));

@@ -12,7 +12,10 @@ use crate::{
     delegate::Delegation,
     derive::Derivation,
     homeserver::Homeserver,
-    intake::{Ciphertexts, Recorder, api::Api, catch_up::CatchUp, memberships::Reviews, moderators::Moderators},
+    intake::{
+        Ciphertexts, Recorder, api::Api, catch_up::CatchUp, history_requests::HistoryRequests, memberships::Reviews,
+        moderators::Moderators,
+    },
     ledger::{Ledger, upkeep},
     memory::Budget,
     model::{UserId, agent::Agents},
@@ -109,6 +112,10 @@ impl Service {
         Moderators { ledger: self.ledger.clone(), rules: self.rules.clone(), homeserver: self.homeserver.clone() }
     }
 
+    pub fn history_requests(&self) -> HistoryRequests {
+        HistoryRequests { ledger: self.ledger.clone(), rules: self.rules.clone(), homeserver: self.homeserver.clone() }
+    }
+
     pub fn derivation(&self) -> Derivation {
         Derivation {
             ledger: self.ledger.clone(),
@@ -130,7 +137,6 @@ impl Service {
             rollbacks: self.rollbacks.clone(),
             access: Default::default(),
             budget: self.budget.clone(),
-            files: self.config.files.clone(),
             timeouts: self.config.timeouts,
             readiness: self.readiness.clone(),
             draining: self.draining.clone(),

@@ -64,7 +64,9 @@ async fn set(service: &Service, agent: &Arc<Agent>) -> Result<()> {
     };
     match read.await {
         Ok((name, avatar)) => {
-            publish(service, &agent.ghost, if name.is_empty() { own_name } else { &name }, avatar).await
+            publish(service, &agent.ghost, if name.is_empty() { own_name } else { &name }, avatar).await?;
+            // Even if the settings give both, since the card also says what the agent is for.
+            Ok(backends.of(agent).await.map(drop)?)
         }
         Err(error) => {
             // The ghost may join rooms meanwhile, and must not pass for a person.

@@ -14,7 +14,10 @@ pub use sotto_proto::{MAX_EVENTS_PER_PEEK, StatusResponse as Status, Unopened};
 use tonic::Code;
 
 use crate::clock;
-use crate::model::{EventId, Private, RoomId, Timestamp, UserId, event::session_hash, outgoing::EventType};
+use crate::model::{
+    EventId, Private, RoomId, Timestamp, UserId, event::session_hash, history::HistoryMode, outgoing::EventType,
+    room::RoomGhost,
+};
 
 #[derive(Debug, thiserror::Error)]
 pub struct Error(Box<tonic::Status>);
@@ -66,6 +69,13 @@ pub struct OpenOptions<'a> {
 }
 
 impl OpenOptions<'_> {
+    fn for_events(self, ghost: &UserId, room: &RoomId, events: &[&Private<String>]) -> proto::PeekRequest {
+        proto::PeekRequest {
+            opener: self.of(ghost, room),
+            events: events.iter().map(|event| event.0.clone()).collect(),
+        }
+    }
+
     fn of(self, ghost: &UserId, room: &RoomId) -> Option<proto::Opener> {
         Some(proto::Opener {
             ghost: ghost.to_string(),
@@ -205,14 +215,11 @@ impl Sidecar {
         events: &[&Private<String>],
         options: OpenOptions<'_>,
     ) -> Result<Vec<Opening>> {
-        let request = proto::PeekRequest {
-            opener: options.of(ghost, room),
-            events: events.iter().map(|event| event.0.clone()).collect(),
-        };
-        let openings =
-            self.0.call(ghost, request, async |mut client, request| client.peek(request).await).await?.openings;
-        let openings = Vec::from_iter(openings.into_iter().map_while(read_opening));
-        if openings.len() == events.len() { Ok(openings) } else { Err(Error::malformed()) }
+        let request = options.for_events(ghost, room, events);
+        read_openings(
+            self.0.call(ghost, request, async |mut client, request| client.peek(request).await).await?,
+            events,
+        )
     }
 
     pub async fn authenticate(
@@ -229,17 +236,36 @@ impl Sidecar {
         Ok(opening.map(|plaintext| Authenticated { ghost: ghost.clone(), plaintext }))
     }
 
-    /// The sender is checked as for a prompt, but a key from the backup will do.
-    pub async fn open_quote(
+    /// Each sender is checked as for a prompt, but a key from the backup or from an inviter will do.
+    pub async fn open_quotes(
         &self,
         ghost: &UserId,
         room: &RoomId,
-        event: &Private<String>,
+        events: &[&Private<String>],
         options: OpenOptions<'_>,
-    ) -> Result<Opening> {
-        let request = proto::OpenRequest { opener: options.of(ghost, room), event: event.0.clone() };
-        let opening = self.0.call(ghost, request, async |mut client, request| client.open_quote(request).await).await?;
-        read_opening(opening).ok_or_else(Error::malformed)
+    ) -> Result<Vec<Opening>> {
+        let request = options.for_events(ghost, room, events);
+        read_openings(
+            self.0.call(ghost, request, async |mut client, request| client.open_quotes(request).await).await?,
+            events,
+        )
+    }
+
+    /// Takes the keys that came with the ghost's invite, or drops them if its agent is shown no history. A failure
+    /// only leaves older messages out, and the next recap tries again.
+    pub async fn take_shared_history(&self, membership: &RoomGhost, mode: HistoryMode, synced_since: Timestamp) {
+        let RoomGhost { room_id: room, ghost_mxid: ghost, inviter_mxid, .. } = membership;
+        let request = proto::SharedHistoryRequest {
+            ghost: ghost.to_string(),
+            room_id: room.to_string(),
+            inviter: inviter_mxid.as_ref().filter(|_| mode != HistoryMode::Off).map(UserId::to_string),
+            synced_within_ms: age_ms(synced_since),
+        };
+        let taken =
+            self.0.call(ghost, request, async |mut client, request| client.take_shared_history(request).await).await;
+        taken
+            .err()
+            .inspect(|error| tracing::warn!(%room, %ghost, "the keys to the room's history were not taken: {error}"));
     }
 
     /// The encrypted bytes, and the `file` object that opens them, without its `url`.
@@ -280,6 +306,11 @@ impl Sidecar {
         let content = serde_json::from_str(&sealed.content).map_err(|_| Error::malformed())?;
         Ok((Value::Object(content), sealed.device_id))
     }
+}
+
+fn read_openings(response: proto::PeekResponse, events: &[&Private<String>]) -> Result<Vec<Opening>> {
+    let openings = Vec::from_iter(response.openings.into_iter().map_while(read_opening));
+    if openings.len() == events.len() { Ok(openings) } else { Err(Error::malformed()) }
 }
 
 fn read_opening(opening: proto::Opening) -> Option<Opening> {

@@ -116,7 +116,7 @@ on_both_databases! {
     async fn a_context_is_as_old_as_the_oldest_message_that_it_quotes(f) {
         let (job, long_ago) = (f.running_job().await, f.now - Duration::from_hours(1));
         f.keep_context(&job).await;
-        f.step(&job, |plan| Ok(plan.quote(long_ago))).await;
+        f.step(&job, |plan| Ok(plan.quote(long_ago, None))).await;
         f.keep_context(&job).await;
         assert_eq!(f.read(ledger::conversations::context(&job.work)).await.unwrap().began_at, long_ago);
     }

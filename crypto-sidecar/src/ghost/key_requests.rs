@@ -98,7 +98,7 @@ impl Ghost {
         Ok(Some((&offered).into()))
     }
 
-    /// A session's maker has sent its key. If the machine has kept a copy from the backup, that now counts as theirs.
+    /// A session's maker has sent its key. If the machine has kept an imported copy, that now counts as theirs.
     pub async fn vouch_for_restored_key(
         &self,
         encrypted: &Raw<AnyToDeviceEvent>,
@@ -113,7 +113,7 @@ impl Ghost {
         }
     }
 
-    async fn save_as_authentic(&self, session: &InboundGroupSession) -> Result<(), Fault> {
+    pub async fn save_as_authentic(&self, session: &InboundGroupSession) -> Result<(), Fault> {
         let mut pickle = session.pickle().await;
         pickle.imported = false;
         let session =

@@ -1,6 +1,6 @@
 //! Decrypts events, and ties each to a current device of its sender.
 
-use std::time::Duration;
+use std::{collections::BTreeSet, time::Duration};
 
 use matrix_sdk_common::deserialized_responses::{AlgorithmInfo, VerificationLevel, VerificationState};
 use matrix_sdk_crypto::{
@@ -30,7 +30,7 @@ pub struct OpenOptions {
 
 /// What an authenticated event will be used for.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Purpose {
+enum Purpose {
     Request,
     Quote,
 }
@@ -77,18 +77,48 @@ impl Ghost {
         Ok(openings)
     }
 
-    /// The machine's own verdict is not enough: it also trusts a device that the key's message vouched for.
-    pub async fn authenticate(
+    pub async fn open_request(&mut self, options: &OpenOptions, json: &str, asked: &Asked) -> Result<Opening, Halt> {
+        self.authenticate(options, Sealed::parse(json).as_ref(), Purpose::Request, asked).await
+    }
+
+    pub async fn open_quotes(
         &mut self,
         options: &OpenOptions,
-        json: &str,
+        events: &[String],
+        asked: &Asked,
+    ) -> Result<Vec<Opening>, Halt> {
+        let events = Vec::from_iter(events.iter().map(|json| Sealed::parse(json)));
+        let own = self.machine.user_id().to_owned();
+        let senders =
+            BTreeSet::from_iter(events.iter().flatten().map(|sealed| &*sealed.sender).filter(|sender| **sender != own));
+        self.sync_since(options.synced_since.max(ago(FRESHNESS))).await?;
+        // All in one query, since each fetch from another homeserver starts this call again.
+        for remote in senders
+            .iter()
+            .filter(|sender| sender.server_name() != own.server_name() && !asked.answered.contains(**sender))
+        {
+            self.devices.require_query_since(remote, options.synced_since.max(ago(FRESHNESS)));
+        }
+        self.need_devices(&Vec::from_iter(senders), asked).await?;
+        let mut openings = Vec::with_capacity(events.len());
+        for sealed in &events {
+            openings.push(self.authenticate(options, sealed.as_ref(), Purpose::Quote, asked).await?);
+        }
+        Ok(openings)
+    }
+
+    /// The machine's own verdict is not enough: it also trusts a device that the key's message vouched for.
+    async fn authenticate(
+        &mut self,
+        options: &OpenOptions,
+        sealed: Option<&Sealed>,
         purpose: Purpose,
         asked: &Asked,
     ) -> Result<Opening, Halt> {
-        let Some(sealed) = Sealed::parse(json) else { return Ok(Err(Unopened::Undecryptable)) };
+        let Some(sealed) = sealed else { return Ok(Err(Unopened::Undecryptable)) };
         let synced_since = options.synced_since.max(ago(FRESHNESS));
         self.sync_since(synced_since).await?;
-        let (plaintext, origin) = match self.decrypt_or_await_key(options, &sealed).await? {
+        let (plaintext, origin) = match self.decrypt_or_await_key(options, sealed).await? {
             Ok(decrypted) => decrypted,
             Err(unopened) => return Ok(Err(unopened)),
         };

@@ -3,7 +3,8 @@
 use std::{ops::ControlFlow, sync::Arc, time::Duration};
 
 use futures_util::{FutureExt, future::BoxFuture};
-use ruma::{OwnedDeviceId, OwnedUserId};
+use matrix_sdk_crypto::{store::types::StoredRoomKeyBundleData, types::room_history::HistoricRoomKey};
+use ruma::{OwnedDeviceId, OwnedRoomId, OwnedUserId};
 use sotto_proto::{SealResponse, VerifyResponse, verify_request::Move};
 use tokio::{
     sync::{mpsc, oneshot, watch},
@@ -12,8 +13,9 @@ use tokio::{
 };
 
 use super::{
-    Audience, Ghost, OpenOptions, Opening, Purpose, SealEvent, Surroundings,
+    Audience, Ghost, OpenOptions, Opening, SealEvent, Surroundings,
     remote::{Asked, Halt},
+    shared_history::{Invite, Offer},
 };
 use crate::fault::Fault;
 
@@ -83,11 +85,34 @@ impl Handle {
         self.call(true, |ghost| async move { ghost.peek(&options, &events).await }.boxed()).await
     }
 
-    pub async fn authenticate(&self, options: OpenOptions, event: String, purpose: Purpose) -> Result<Opening, Fault> {
-        self.call_with_fetches((options, event, purpose), |ghost, (options, event, purpose), asked| {
-            ghost.authenticate(options, event, *purpose, asked).boxed()
+    pub async fn authenticate(&self, options: OpenOptions, event: String) -> Result<Opening, Fault> {
+        self.call_with_fetches((options, event), |ghost, (options, event), asked| {
+            ghost.open_request(options, event, asked).boxed()
         })
         .await
+    }
+
+    pub async fn open_quotes(&self, options: OpenOptions, events: Vec<String>) -> Result<Vec<Opening>, Fault> {
+        self.call_with_fetches((options, events), |ghost, (options, events), asked| {
+            ghost.open_quotes(options, events, asked).boxed()
+        })
+        .await
+    }
+
+    pub async fn offered_history(&self, invite: Invite) -> Result<Option<Offer>, Fault> {
+        self.call_with_fetches(invite, |ghost, invite, asked| ghost.offered_history(invite, asked).boxed()).await
+    }
+
+    pub async fn import_history(
+        &self,
+        offer: StoredRoomKeyBundleData,
+        keys: Vec<HistoricRoomKey>,
+    ) -> Result<(), Fault> {
+        self.call(true, |ghost| async move { ghost.import_history(&offer, keys).await }.boxed()).await
+    }
+
+    pub async fn forget_offers(&self, room: OwnedRoomId) -> Result<(), Fault> {
+        self.call(true, |ghost| async move { Ok(ghost.store.forget_history_offers(&room).await?) }.boxed()).await
     }
 
     pub async fn prepare(&self, audience: Audience) -> Result<(), Fault> {

@@ -2,6 +2,7 @@
 
 mod account;
 mod keys;
+mod media;
 mod rooms;
 mod sync;
 

@@ -4,6 +4,7 @@ pub mod admin;
 mod attachments;
 mod metrics;
 mod registry;
+mod shared_history;
 mod triggers;
 
 use std::{sync::Arc, time::Duration};
@@ -41,7 +42,7 @@ use triggers::Triggers;
 
 use crate::{
     fault::Fault,
-    ghost::{self, Audience, Handle, OpenOptions, Opening, Purpose, SealEvent, Surroundings},
+    ghost::{self, Audience, Handle, Invite, OpenOptions, Opening, SealEvent, Surroundings},
 };
 
 const LONGEST_WATCH: Duration = Duration::from_secs(600);
@@ -66,6 +67,7 @@ pub async fn serve(
         metrics: Metrics::new().into(),
         triggers: Triggers::new().into(),
         file_slots: Semaphore::new(FILES_AT_ONCE).into(),
+        history_slot: Semaphore::new(1).into(),
     };
     if let Some(listener) = metrics_listener {
         let service = service.clone();
@@ -100,6 +102,8 @@ struct Service {
     metrics: Arc<Metrics>,
     triggers: Arc<Triggers>,
     file_slots: Arc<Semaphore>,
+    /// A bundle of keys is held whole, so one is read at a time.
+    history_slot: Arc<Semaphore>,
 }
 
 type Reply<T> = Result<Response<T>, Status>;
@@ -122,21 +126,32 @@ impl Crypto for Service {
     }
 
     async fn peek(&self, request: Request<proto::PeekRequest>) -> Reply<proto::PeekResponse> {
-        let (metadata, _, proto::PeekRequest { opener, events }) = request.into_parts();
-        if events.len() > MAX_EVENTS_PER_PEEK {
-            return Err(Status::invalid_argument(format!("peek at {MAX_EVENTS_PER_PEEK} events at most")));
-        }
-        let (ghost, options) = self.opener(opener.unwrap_or_default())?;
-        let openings = self.on("open", metadata.as_ref(), ghost.peek(options, events)).await?;
-        Ok(Response::new(proto::PeekResponse { openings: openings.into_iter().map(on_the_wire).collect() }))
+        self.open_each(request, async |ghost, options, events| ghost.peek(options, events).await).await
     }
 
     async fn authenticate(&self, request: Request<proto::OpenRequest>) -> Reply<proto::Opening> {
-        self.open(request, Purpose::Request).await
+        let (metadata, _, proto::OpenRequest { opener, event }) = request.into_parts();
+        let (ghost, options) = self.opener(opener.unwrap_or_default())?;
+        Ok(Response::new(on_the_wire(self.on("open", metadata.as_ref(), ghost.authenticate(options, event)).await?)))
     }
 
-    async fn open_quote(&self, request: Request<proto::OpenRequest>) -> Reply<proto::Opening> {
-        self.open(request, Purpose::Quote).await
+    async fn open_quotes(&self, request: Request<proto::PeekRequest>) -> Reply<proto::PeekResponse> {
+        self.open_each(request, async |ghost, options, events| ghost.open_quotes(options, events).await).await
+    }
+
+    async fn take_shared_history(
+        &self,
+        request: Request<proto::SharedHistoryRequest>,
+    ) -> Reply<proto::SharedHistoryResponse> {
+        let (metadata, _, request) = request.into_parts();
+        let invite = Invite {
+            room: room_id(&request.room_id)?,
+            inviter: request.inviter.and_then(|inviter| inviter.try_into().ok()),
+            synced_since: ghost::ago(Duration::from_millis(request.synced_within_ms)),
+        };
+        let take = shared_history::take(self.registry.ghost(&request.ghost)?, invite, &self.history_slot);
+        self.on("history", metadata.as_ref(), take).await?;
+        Ok(Response::new(proto::SharedHistoryResponse {}))
     }
 
     async fn watch_keys(&self, _: Request<proto::WatchKeysRequest>) -> Reply<Self::WatchKeysStream> {
@@ -185,11 +200,18 @@ impl Crypto for Service {
 }
 
 impl Service {
-    async fn open(&self, request: Request<proto::OpenRequest>, purpose: Purpose) -> Reply<proto::Opening> {
-        let (metadata, _, proto::OpenRequest { opener, event }) = request.into_parts();
+    async fn open_each(
+        &self,
+        request: Request<proto::PeekRequest>,
+        open: impl AsyncFnOnce(Handle, OpenOptions, Vec<String>) -> Result<Vec<Opening>, Fault>,
+    ) -> Reply<proto::PeekResponse> {
+        let (metadata, _, proto::PeekRequest { opener, events }) = request.into_parts();
+        if events.len() > MAX_EVENTS_PER_PEEK {
+            return Err(Status::invalid_argument(format!("open {MAX_EVENTS_PER_PEEK} events at most")));
+        }
         let (ghost, options) = self.opener(opener.unwrap_or_default())?;
-        let opening = self.on("open", metadata.as_ref(), ghost.authenticate(options, event, purpose)).await?;
-        Ok(Response::new(on_the_wire(opening)))
+        let openings = self.on("open", metadata.as_ref(), open(ghost, options, events)).await?;
+        Ok(Response::new(proto::PeekResponse { openings: openings.into_iter().map(on_the_wire).collect() }))
     }
 
     async fn on<T>(

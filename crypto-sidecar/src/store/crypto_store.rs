@@ -119,7 +119,7 @@ impl GhostStore {
         state.save().await
     }
 
-    async fn delete(&self, name: Name<'_>) -> Result<()> {
+    pub(super) async fn delete(&self, name: Name<'_>) -> Result<()> {
         let mut state = self.state().await;
         state.records.delete(name);
         state.save().await

@@ -3,6 +3,7 @@
 mod backup;
 mod cipher;
 mod crypto_store;
+mod history_offers;
 mod lineage;
 mod records;
 mod recovery_key;

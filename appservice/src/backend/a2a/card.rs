@@ -17,10 +17,12 @@ use crate::{
         failure::Failure,
         job::JobEnd,
     },
+    policy::presentation::one_line,
 };
 
 const MAX_CARD_BYTES: usize = 1 << 20;
 const MAX_LABEL_CHARS: usize = 128;
+const MAX_DESCRIPTION_CHARS: usize = 200;
 const MAX_LISTED: usize = 32;
 const FETCH_TIMEOUT: Duration = Duration::from_secs(10);
 const WELL_KNOWN: &str = "/.well-known/";
@@ -42,6 +44,7 @@ pub struct Card {
 #[serde(default, rename_all = "camelCase")]
 struct Wire {
     name: String,
+    description: Option<String>,
     version: String,
     icon_url: Option<String>,
     capabilities: Option<Capabilities>,
@@ -179,6 +182,7 @@ impl Card {
         Ok(Self {
             profile: Profile {
                 name: label(wire.name.trim()),
+                description: one_line(&wire.description.unwrap_or_default(), MAX_DESCRIPTION_CHARS),
                 version: label(&wire.version),
                 // With a second subscriber, the Python SDK for 0.3 stores each chunk twice.
                 resumes_streams: streams && !dialect.is_legacy,

@@ -13,6 +13,7 @@ use crate::model::file::FileProblem;
 pub enum JobEnd {
     Answered,
     EmptyAnswer,
+    Merged,
 
     AgentFailed,
     AgentRejected,
@@ -43,6 +44,7 @@ pub enum JobEnd {
     RoomRate,
     FollowUpCap,
     NotDirect,
+    HistoryOff,
     FileTooLarge,
     FileType,
     FileUnavailable,
@@ -69,11 +71,13 @@ pub enum JobEnd {
     InternalError,
 }
 
-impl From<FileProblem> for JobEnd {
-    fn from(problem: FileProblem) -> Self {
+impl From<&FileProblem> for JobEnd {
+    fn from(problem: &FileProblem) -> Self {
         match problem {
-            FileProblem::TooLarge => Self::FileTooLarge,
-            FileProblem::Type => Self::FileType,
+            FileProblem::TooLarge | FileProblem::TooMany => Self::FileTooLarge,
+            FileProblem::Type(_) => Self::FileType,
+            FileProblem::Unavailable => Self::FileUnavailable,
+            FileProblem::Damaged => Self::FileDamaged,
         }
     }
 }
@@ -82,7 +86,7 @@ impl JobEnd {
     /// Whether another message could succeed where this one failed.
     pub fn faults_the_message(self) -> bool {
         use JobEnd::*;
-        matches!(self, NotDirect | ClearInEncryptedRoom | FileTooLarge | FileType | FileUnavailable | FileDamaged)
+        matches!(self, NotDirect | ClearInEncryptedRoom)
     }
 
     /// The job's terminal state.
@@ -98,14 +102,14 @@ impl JobEnd {
     pub fn outcome(self) -> AuditOutcome {
         use JobEnd::*;
         match self {
-            Answered | EmptyAnswer => AuditOutcome::Ok,
+            Answered | EmptyAnswer | Merged => AuditOutcome::Ok,
             AgentFailed | AgentRejected | AuthRequired => AuditOutcome::Failed,
             Cancelled | InputTimeout => AuditOutcome::Cancelled,
             SenderNotAllowed | RoomNotAllowed | EncryptionRequired | EncryptionRefused | BudgetSpent
             | SenderBudgetSpent | Quarantined | AgentRemoved | TargetChanged | GhostNotInRoom | GhostMuted
             | AskerRemoved | ClearInEncryptedRoom | Stale | TooOld | BeforeRestore | UnknownOriginal | RoomCapacity
-            | GlobalCapacity | SenderRate | RoomRate | FollowUpCap | NotDirect | FileTooLarge | FileType
-            | FileUnavailable | FileDamaged => AuditOutcome::Denied,
+            | GlobalCapacity | SenderRate | RoomRate | FollowUpCap | NotDirect | HistoryOff | FileTooLarge
+            | FileType | FileUnavailable | FileDamaged => AuditOutcome::Denied,
             AcknowledgementLost | Restored => AuditOutcome::Ambiguous,
             AgentUnreachable | CardUnusable | CredentialsRefused | WrongAddress | AgentRedirected
             | AgentRateLimited | ExtensionRequired | ContentRefused | AgentRefused | ResponseUnreadable

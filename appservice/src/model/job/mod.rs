@@ -12,8 +12,8 @@ use strum::Display;
 use uuid::Uuid;
 
 use super::{
-    EventId, RoomId, Timestamp, UserId, catalogue, digest, file::File, message::Said, outbox::StoredMessage,
-    outgoing::Body, placeholder::Placeholder, transcript::Fingerprint,
+    EventId, RoomId, Timestamp, UserId, catalogue, digest, event::Origin, file::File, history::Tally, message::Said,
+    outbox::StoredMessage, outgoing::Body, placeholder::Placeholder, transcript::Fingerprint,
 };
 
 /// Who asked what of whom, and where the answer goes.
@@ -48,13 +48,24 @@ impl Mention {
         Uuid::new_v5(&Uuid::NAMESPACE_URL, digest(&[event, &self.ghost_mxid]).as_bytes())
     }
 
+    pub fn origin(&self) -> Origin {
+        Origin {
+            event: self.matrix_event_id.clone(),
+            room: self.room_id.clone(),
+            sender: self.sender_mxid.clone(),
+            sent_at: self.origin_server_ts,
+            received_at: self.received_at,
+            arrived_as: self.arrived_as,
+        }
+    }
+
     /// When it was written, by whichever of the two clocks says earlier.
     pub fn written_at(&self) -> Timestamp {
         self.origin_server_ts.min(self.received_at)
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Prompt {
     #[serde(flatten)]
     pub said: Said,
@@ -62,6 +73,15 @@ pub struct Prompt {
     pub quotes: Option<EventId>,
     /// It names no ghost, and counts only because the room is a chat of two.
     pub is_direct: bool,
+    /// How many of the latest messages it asks to have shown.
+    #[serde(default)]
+    pub recap: Option<usize>,
+}
+
+impl Prompt {
+    pub fn is_only_files(&self) -> bool {
+        self.said.text.0.is_empty() && !self.said.attachments.is_empty() && self.recap.is_none()
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -71,6 +91,7 @@ pub struct Job {
     pub mention: Mention,
     pub target_fingerprint: String,
     pub agent_version: Option<String>,
+    pub history: Tally,
     pub state: JobState,
     pub turn: Turn,
 }
@@ -101,6 +122,13 @@ pub struct Context {
     /// When the oldest message was written that the agent has been shown in it.
     pub began_at: Timestamp,
     pub asker_mxid: Option<UserId>,
+}
+
+/// The last turn of a conversation that ran, or the `!forget` since.
+#[derive(Clone, Debug, Default)]
+pub struct LastTurn {
+    pub prompt: Option<EventId>,
+    pub at: Timestamp,
 }
 
 /// The names that an agent gave to a call.

@@ -10,8 +10,8 @@ use crate::model::{
         AgentIds, Arrival, Control, ControlKind, ControlState, IllegalTransition, JobEnd, JobSnapshot, JobState,
         Mention, Outcome, Prompt, Transition,
     },
-    outbox::{Draft, StoredMessage},
-    outgoing::{Content, Kind},
+    outbox::StoredMessage,
+    outgoing::Kind,
     placeholder::StatusLine,
 };
 
@@ -27,7 +27,7 @@ pub enum Answering {
     ByReply,
     /// It replies to a question that has been answered, so it must not count for the open one.
     AnEarlierQuestion,
-    /// It was written in the same conversation, after the question.
+    /// It was written in the same conversation or in a thread on the job, after the question.
     ByPlace,
 }
 
@@ -47,7 +47,11 @@ pub fn answering(asking: &JobSnapshot, message: &Mention, prompt: &Prompt, arriv
         Some(_) => message.written_at() > tried_at + CLOCK_SKEW,
         None => message.written_at() >= question_sent_at.unwrap_or(tried_at),
     };
-    (came_after && message.conversation() == job.mention.conversation()).then_some(Answering::ByPlace)
+    let mut of_job =
+        messages.iter().filter_map(|stored| stored.event_id.as_ref()).chain([&job.mention.matrix_event_id]);
+    let is_in_place = message.conversation() == job.mention.conversation()
+        || of_job.any(|event| message.thread_root.as_ref() == Some(event));
+    (came_after && is_in_place).then_some(Answering::ByPlace)
 }
 
 impl JobPlan<'_> {
@@ -98,7 +102,7 @@ impl JobPlan<'_> {
             // The remark would otherwise wait behind an edit that is not due yet.
             let ahead = self.snapshot.messages.iter().filter(|message| message.first_attempt_at.is_none());
             self.effects.push(Effect::Hurry(ahead.map(|message| message.id).collect()));
-            self.say(Draft::reply(self.job(), Kind::Remark, event, Content::words(remark)));
+            self.remark(event, remark);
         }
         Ok(())
     }

@@ -14,11 +14,13 @@ use crate::model::{
     audit::Record,
     catalogue,
     effect::Effect,
+    history::Tally,
     job::{AgentIds, IllegalTransition, Job, JobEnd, JobSnapshot, JobState, Outcome, Question, Transition},
     limits::Conduct,
     outbox::Draft,
     outgoing::{Body, Content, Kind},
     placeholder::{Placeholder, StatusLine},
+    render::with_footer,
 };
 
 pub type Planned = Result<(), IllegalTransition>;
@@ -92,8 +94,19 @@ impl<'a> JobPlan<'a> {
     }
 
     /// The agent is about to be shown a message that was written then, so nobody who joined later may share its context.
-    pub fn quote(&mut self, written_at: Timestamp) {
-        self.effects.push(Effect::BackdateContext { conversation: self.job().mention.conversation(), to: written_at });
+    pub fn quote(&mut self, written_at: Timestamp, context: Option<&str>) {
+        let (mention, context) = (self.job().mention.clone(), context.map(Into::into));
+        self.effects.push(Effect::BackdateContext { mention, context, to: written_at });
+    }
+
+    pub fn count_history(&mut self, tally: Tally) {
+        self.snapshot.job.history = tally;
+        self.has_changed = true;
+    }
+
+    /// Tells the room something that does not end the job. `name` tells it from the turn's other remarks.
+    pub fn remark(&mut self, name: &str, text: &str) {
+        self.say(Draft::reply(self.job(), Kind::Remark, name, Content::words(text)));
     }
 
     /// Gives the job back until `until`, or at once if it has a control.
@@ -113,10 +126,12 @@ impl<'a> JobPlan<'a> {
         let bodies = Vec::from_iter(question.preamble.iter().skip(1).chain(&question.bodies));
         for (part, body) in bodies.iter().enumerate() {
             let (job, name) = (self.job(), part.to_string());
-            let content = Content::notice(body);
             self.say(match part + 1 == bodies.len() {
-                true => Draft::reply(job, Kind::Question, &name, content.notifying(&job.mention.sender_mxid)),
-                false => Draft::sequel(job, Kind::Question, &name, content),
+                true => {
+                    let content = Content::notice(&with_footer((*body).clone(), catalogue::HOW_TO_ANSWER)).by_agent();
+                    Draft::reply(job, Kind::Question, &name, content.notifying(&job.mention.sender_mxid))
+                }
+                false => Draft::sequel(job, Kind::Question, &name, Content::notice(body).by_agent()),
             });
         }
         self.undo_extras();
@@ -134,17 +149,25 @@ impl<'a> JobPlan<'a> {
     /// The prompt is erased, and the outcome goes into the outbox. Its files must have been stored.
     pub fn conclude(&mut self, Outcome { end, bodies, files }: &Outcome, ids: &AgentIds) -> Planned {
         self.close(*end, ids)?;
-        let first = bodies.first().map_or_else(|| Content::words(catalogue::job_ended(*end)), Content::notice);
+        let content = |part: usize, body: &Body| match (*end == JobEnd::Answered, self.job().history) {
+            (true, Tally { shown, left_out: Some(left_out) }) if part + 1 == bodies.len() => {
+                Content::notice(&with_footer(body.clone(), &catalogue::recap_tally(shown, left_out))).by_agent()
+            }
+            (true, _) => Content::notice(body).by_agent(),
+            (false, _) => Content::notice(body),
+        };
+        let mut parts = Vec::from_iter(bodies.iter().enumerate().map(|(part, body)| content(part, body))).into_iter();
+        let first = parts.next().unwrap_or_else(|| Content::words(catalogue::job_ended(*end)));
         self.say(Draft::reply(self.job(), Kind::Outcome, "", first));
-        for (part, body) in bodies.iter().enumerate().skip(1) {
-            self.say(Draft::sequel(self.job(), Kind::Sequel, &format!("text {part}"), Content::notice(body)));
+        for (part, content) in (1..).zip(parts) {
+            self.say(Draft::sequel(self.job(), Kind::Sequel, &format!("text {part}"), content));
         }
         for (place, file) in files.iter().enumerate() {
-            self.say(Draft::file(self.job(), place, Content::file(file), file.bytes.0.len()));
+            self.say(Draft::file(self.job(), place, Content::file(file).by_agent(), file.bytes.0.len()));
         }
         // Neither an edit nor a notice would tell an asker who has looked away.
         let is_late = self.now.since(self.job().turn.began_at) > self.conduct.notify_after;
-        if is_late && !matches!(end, JobEnd::Cancelled | JobEnd::AskerRemoved) {
+        if is_late && !matches!(end, JobEnd::Cancelled | JobEnd::AskerRemoved | JobEnd::Merged) {
             let ping = Content::words(catalogue::FINISHED).notifying(&self.job().mention.sender_mxid);
             self.say(Draft::reply(self.job(), Kind::Sequel, "ping", ping));
         }
@@ -199,6 +222,7 @@ pub fn audit_record(job: &Job) -> Option<Record> {
     let mention = job.mention.clone();
     Some(Record::Delegation {
         duration_ms: ended_at.since(mention.received_at).as_millis(),
+        history_messages: job.history.shown,
         matrix_event_id: mention.matrix_event_id,
         room_id: mention.room_id,
         sender_mxid: mention.sender_mxid,

@@ -9,7 +9,7 @@ use super::read_response;
 use crate::{
     model::{
         Private,
-        file::FilePolicy,
+        agent::Agent,
         job::{AgentIds, Outcome},
         outgoing::Body,
         placeholder::Placeholder,
@@ -49,7 +49,7 @@ impl Turn {
 }
 
 fn present<T>(show: impl FnOnce(Presentation) -> T) -> T {
-    show(Presentation::new(None, &FilePolicy::default(), false))
+    show(Presentation::new(Some(&Agent::named("a")), false))
 }
 
 fn text_of(bodies: &[Body]) -> String {

@@ -375,10 +375,10 @@ impl Person {
         until(&format!("{sender} to say {text:?}"), find).await
     }
 
-    /// Returns the moment that anyone has said exactly this.
+    /// Returns the moment that anyone has said something that starts so.
     pub async fn hears_at_once(&self, text: &str) {
         let (mut timeline, is_said) = (self.timeline.subscribe(), |timeline: &Vec<Heard>| {
-            timeline.iter().rev().any(|heard| heard.text() == text)
+            timeline.iter().rev().any(|heard| heard.text().starts_with(text))
         });
         timeout(PATIENCE, timeline.wait_for(is_said)).await.unwrap().unwrap();
     }

@@ -98,13 +98,17 @@ fn pill(href: &str) -> Option<UserId> {
     }
 }
 
-/// Scripts without capitals, such as Chinese, put no spaces around a word.
+/// Scripts without capitals, such as Chinese, put no spaces around a word, so their letters do not count.
+pub fn is_part_of_a_word(c: char) -> bool {
+    c.is_lowercase() || c.is_uppercase() || c.is_numeric()
+}
+
 fn typed_ids(text: &str) -> impl Iterator<Item = UserId> {
     static ID: LazyLock<Regex> = LazyLock::new(|| {
         let id = r"@[!-9;-?A-~]+:(?:\[[0-9a-fA-F:.]+\]|[A-Za-z0-9.-]*[A-Za-z0-9])(?::[0-9]+)?";
         Regex::new(id).expect("the pattern is valid")
     });
-    let continues_a_word = |c: char| c.is_lowercase() || c.is_uppercase() || c.is_numeric() || LEFT_OUT.contains(c);
+    let continues_a_word = |c: char| is_part_of_a_word(c) || LEFT_OUT.contains(c);
     let opens = move |c: char| "([{<*,".contains(c) || !c.is_ascii() && !continues_a_word(c) && !"“„‘«".contains(c);
     let closes = move |c: char| !continues_a_word(c) && !"/@_".contains(c);
     let words = text.split_whitespace().filter(|word| word.contains('@'));

@@ -4,7 +4,11 @@ use std::{borrow::Cow, sync::LazyLock};
 
 use regex::Regex;
 
-use super::{Private, UserId, addressing::Link, catalogue::NAME_SUFFIX};
+use super::{
+    Private, UserId,
+    addressing::{Link, is_part_of_a_word},
+    catalogue::NAME_SUFFIX,
+};
 
 const BRACKETS: [(char, char); 3] = [('[', ']'), ('<', '>'), ('(', ')')];
 /// What clients put between a mention and the words after it.
@@ -35,7 +39,7 @@ impl Name {
         let text = text.trim_start_matches('@');
         let in_brackets = |(open, close): (char, char)| bare(text.strip_prefix(open)?)?.strip_prefix(close);
         let rest = bare(text).or_else(|| BRACKETS.into_iter().find_map(in_brackets))?;
-        let is_whole = !rest.starts_with(|c: char| c.is_lowercase() || c.is_uppercase() || c.is_numeric());
+        let is_whole = !rest.starts_with(is_part_of_a_word);
         is_whole.then(|| rest.trim_start_matches(' ').trim_start_matches(SEPARATORS).trim_start_matches(' '))
     }
 }
@@ -75,8 +79,8 @@ pub fn leading<'a>(text: &'a str, names: &[&Name]) -> (Vec<UserId>, &'a str) {
 pub fn without(text: &str, mut names: Vec<&Name>) -> String {
     let (mut kept, mut rest) = (String::new(), text);
     while let Some(next) = rest.chars().next().filter(|_| !names.is_empty()) {
-        let starts_a_word = !kept.ends_with(|c: char| c.is_lowercase() || c.is_uppercase() || c.is_numeric());
-        match starts_a_word.then(|| longest_at(rest, &names)).flatten() {
+        match longest_at(rest, &names).filter(|_| !kept.ends_with(is_part_of_a_word)) {
+            Some((_, "")) => return kept.trim().trim_end_matches(SEPARATORS).into(),
             Some((place, after)) => {
                 names.remove(place);
                 rest = after;
@@ -87,9 +91,7 @@ pub fn without(text: &str, mut names: Vec<&Name>) -> String {
             }
         }
     }
-    let kept =
-        if rest.is_empty() && kept.len() < text.len() { kept.trim_end().trim_end_matches(SEPARATORS) } else { &kept };
-    format!("{kept}{rest}").trim().into()
+    (kept + rest).trim().into()
 }
 
 /// The place in `names` of the longest that `text` starts with, and what follows it.

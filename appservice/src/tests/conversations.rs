@@ -97,7 +97,7 @@ on_both_databases! {
         f.wait(Duration::from_secs(3));
         f.step(&job, |plan| plan.ask(&question("Shall I?"), Duration::from_mins(10))).await;
         f.push(&[f.clear("$unasked", ASKER, &[A])]).await;
-        assert_eq!(f.send_all().await, ["Shall I?"]);
+        assert_eq!(f.send_all().await, ["Shall I?\n\nTo answer, reply to this message."]);
         f.push(&[early, f.clear("$answer", ASKER, &[A])]).await;
         assert_eq!(f.column("SELECT matrix_event_id FROM bridge_delegation_controls").await, ["$answer"]);
         assert_eq!(f.jobs().await, ["$e awaiting_input", "$unasked pending", "$early pending"]);

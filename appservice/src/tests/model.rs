@@ -231,7 +231,7 @@ impl History {
             };
             due += usize::from(mention.stage != Stage::Asked);
         }
-        let is_outcome = |text: &&String| !text.contains("went unread") && *text != "Shall I?";
+        let is_outcome = |text: &&String| !text.contains("went unread") && !text.starts_with("Shall I?");
         assert_eq!(self.f.send_all().await.iter().filter(is_outcome).count(), due, "one reply for each outcome");
     }
 

@@ -5,6 +5,7 @@ mod agent;
 mod compare;
 mod hot_path;
 mod peers;
+mod recap;
 mod scale;
 mod sender;
 mod site;
@@ -34,6 +35,8 @@ struct Options {
 enum Part {
     /// A floor, a matrix-sdk bot and Sotto, each on its own Synapse
     Compare,
+    /// An ordinary answer beside a recap of 50 and of 500, on Synapse
+    Recap,
     /// Acknowledgements, beside a handler that commits one row
     Ack,
     /// Intake through derivation, beside a bare OlmMachine
@@ -64,6 +67,9 @@ async fn main() {
         if *part == Part::Compare {
             compare::run().await;
             continue;
+        } else if *part == Part::Recap {
+            recap::run().await;
+            continue;
         }
         for &database in &database {
             println!("\n== {part:?} on {database:?}");
@@ -73,7 +79,7 @@ async fn main() {
                 Part::Latency => hot_path::latency(database).await,
                 Part::Scale => scale::ghosts_and_rooms(database).await,
                 Part::Soak => scale::soak(database).await,
-                Part::Wide | Part::Compare => wide::run(database, &only).await,
+                Part::Wide | Part::Compare | Part::Recap => wide::run(database, &only).await,
             }
         }
     }

@@ -23,16 +23,11 @@ CREATE TABLE bridge_history_choices (
 -- Those commands, until they have been checked and copied to the homeserver.
 CREATE TABLE bridge_history_requests (
     id INTEGER PRIMARY KEY,
-    matrix_event_id TEXT NOT NULL,
     room_id TEXT NOT NULL,
     sender_mxid TEXT NOT NULL,
-    ghost_mxid TEXT NOT NULL,
-    thread_root TEXT,
-    arrived_as TEXT NOT NULL,
-    origin_server_ts BIGINT NOT NULL,
-    received_at BIGINT NOT NULL,
     holder TEXT NOT NULL,
-    is_on BIGINT NOT NULL,
+    -- JSON, of IDs and times.
+    request TEXT NOT NULL,
     due_at BIGINT,
     failures BIGINT NOT NULL DEFAULT 0,
     may_be_hurried BIGINT NOT NULL DEFAULT 1,

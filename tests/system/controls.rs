@@ -178,7 +178,7 @@ async fn an_answer_outlasts_an_outage_and_a_refused_one_can_be_given_again() {
     owner.mention(&room, &w.ghost, "/ask-file").await;
     owner.hears(&room, &w.ghost, "which-file?").await;
     owner.post(&room, crate::files::upload(&owner, &w.ghost, "this", "a.exe", b"MZ\x90\0").await).await;
-    owner.hears(&room, &w.ghost, "not of an accepted type").await;
+    owner.hears(&room, &w.ghost, "not an accepted type").await;
     w.sotto.kill();
     owner.mention(&room, &w.ghost, "in words, then").await;
     pause(13).await;

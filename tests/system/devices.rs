@@ -42,7 +42,7 @@ async fn a_device_is_published_before_the_join_and_outlives_a_crash_at_any_step(
     let master = owner.master_key_of(&w.ghost).await;
     let uploads = |pattern: &str| w.homeserver.seen(&format!("/device_signing/upload {pattern}")).len();
     assert_eq!((uploads("master_key"), uploads(&master)), (1, 1));
-    assert!(w.homeserver.seen("/login").is_empty());
+    assert!(w.homeserver.seen("/login").is_empty() && w.homeserver.seen("SOTTO_INVITES").is_empty());
 }
 
 #[tokio::test]

@@ -51,6 +51,7 @@ async fn an_encrypted_mention_gets_one_encrypted_answer_and_one_audit_record() {
         "audit_schema": DELEGATION, "matrix_event_id": asked, "room_id": room, "sender_mxid": owner.id,
         "ghost_mxid": w.ghost, "agent_version": "7.1", "a2a_attempted": true, "a2a_task_id": null,
         "reply_event_id": answer.original_id(), "outcome": "ok", "terminal_stage": "reply_pending", "terminal_reason": "answered",
+        "history_messages": 0,
     });
     assert_eq!(record, expected);
     w.kept_its_promises(&owner).await;

@@ -94,4 +94,9 @@ async fn what_the_last_release_left_unfinished_is_finished_once() {
     owner.hears(&room, &w.ghost, "said-quoting.").await;
     assert!(w.calls("quoting")[0].to_string().contains("said-delivered."));
     assert_eq!(owner.devices_of(&w.ghost).await, devices);
+
+    // The room's welcome promised that there are no recaps.
+    owner.say(&room, "!recap /say-recap").await;
+    owner.hears(&room, &w.ghost, "Nothing from before this notice").await;
+    owner.hears(&room, &w.ghost, "The agent was shown 0 messages").await;
 }

@@ -162,6 +162,8 @@ impl Homeserver {
             let query = [("filter", Some(&*filter)), ("set_presence", Some("offline")), ("device_id", device)];
             json::<Synced>(self.request(ghost, Method::GET, CLIENT, &["sync"]).query(&query))
         };
+        // A ghost that is not registered yet would be refused in the same words.
+        self.who_am_i(Some((ghost, None))).await?;
         let synced = match sync(None).await {
             // Some homeservers want a device, and then delete its to-device messages. So the ghost's own will not do.
             Err(error) if error.is("M_FORBIDDEN") => {

@@ -70,7 +70,7 @@ impl Room<'_> {
             // Not every homeserver bundles them.
             None => json::<Page>(self.related(&[id, "m.replace"]).query(&[("limit", PAGE_SIZE)])).await?.posts(),
         };
-        Ok(Some(posted.as_last_edited(edits)))
+        Ok(Some(posted.with_last_edit(edits)))
     }
 
     /// Messages and their edits, newest first: of the whole room, or of one thread without its root.

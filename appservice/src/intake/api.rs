@@ -24,6 +24,7 @@ use crate::{
     clock,
     homeserver::Homeserver,
     ledger::Durable,
+    memory::off_thread_if_large,
     model::{
         digest,
         event::{self, Event},
@@ -110,26 +111,31 @@ impl<'de> Deserialize<'de> for Pushed {
     }
 }
 
-async fn transaction(
-    State(api): State<Arc<Api>>,
-    Path(id): Path<String>,
-    body: Body,
-) -> Result<Acknowledgement, Refusal> {
+/// Also returns how many of its events are malformed.
+fn read(id: String, body: &[u8]) -> Result<(Push, usize), Refusal> {
     #[derive(Deserialize)]
     struct Wire {
         events: Vec<Pushed>,
     }
 
+    let wire: Wire = serde_json::from_slice(body).map_err(|_| Refusal::NotATransaction)?;
+    let malformed = wire.events.iter().filter(|Pushed(event)| event.is_none()).count();
+    let events = wire.events.into_iter().filter_map(|Pushed(event)| Some(*event?)).collect();
+    let is_storable = id.len() <= MAX_TRANSACTION_ID_BYTES && !id.contains(char::is_control);
+    let id = if is_storable { id } else { digest(&[&id]) };
+    Ok((Push { id, body_sha256: hex::encode(Sha256::digest(body)), events }, malformed))
+}
+
+async fn transaction(
+    State(api): State<Arc<Api>>,
+    Path(id): Path<String>,
+    body: Body,
+) -> Result<Acknowledgement, Refusal> {
     let began = clock::now();
     let body = timeout(BODY_TIMEOUT, to_bytes(body, MAX_TRANSACTION_BYTES)).await;
     let body = body.ok().and_then(Result::ok).ok_or(Refusal::TooLarge)?;
-    let wire: Wire = serde_json::from_slice(&body).map_err(|_| Refusal::NotATransaction)?;
-    let pushed = wire.events.len();
-    let events: Vec<_> = wire.events.into_iter().filter_map(|Pushed(event)| Some(*event?)).collect();
-    let (well_formed, malformed) = (events.len(), pushed - events.len());
-    let is_storable = id.len() <= MAX_TRANSACTION_ID_BYTES && !id.contains(char::is_control);
-    let id = if is_storable { id } else { digest(&[&id]) };
-    let push = Push { id, body_sha256: hex::encode(Sha256::digest(&body)), events };
+    let (push, malformed) = off_thread_if_large(body.len(), move || read(id, &body)).await?;
+    let well_formed = push.events.len();
 
     // In its own task: a homeserver that hangs up must not part a commit from its wakes.
     let record = tokio::spawn(async move {

@@ -2,11 +2,13 @@
 
 use serde::Deserialize;
 
-use super::{ContentKey, Lease, Query, Queue, Transaction, Work};
+use super::{
+    ContentKey, Lease, Query, Queue, Transaction, Work,
+    columns::{Json, parsed},
+};
 use crate::model::{
-    EventId, RoomId, Timestamp, UserId,
+    RoomId, Timestamp,
     history::{Choice, HistoryRequest},
-    job::{Arrival, Mention},
 };
 
 /// A room's requests are taken one at a time, since each rewrites one list on the homeserver.
@@ -15,16 +17,7 @@ pub(super) const IS_NEXT: &str = "NOT EXISTS (SELECT 1 FROM bridge_history_reque
 
 #[derive(Deserialize)]
 pub struct RequestRow {
-    matrix_event_id: EventId,
-    room_id: RoomId,
-    sender_mxid: UserId,
-    ghost_mxid: UserId,
-    thread_root: Option<EventId>,
-    arrived_as: Arrival,
-    origin_server_ts: Timestamp,
-    received_at: Timestamp,
-    holder: String,
-    is_on: bool,
+    request: Option<String>,
 }
 
 impl Work for HistoryRequest {
@@ -33,28 +26,7 @@ impl Work for HistoryRequest {
     const QUEUE: Queue = Queue::HistoryRequests;
 
     fn from_row(row: RequestRow, _: &ContentKey) -> Option<Self> {
-        let RequestRow {
-            matrix_event_id,
-            room_id,
-            sender_mxid,
-            ghost_mxid,
-            thread_root,
-            arrived_as,
-            origin_server_ts,
-            received_at,
-            ..
-        } = row;
-        let command = Mention {
-            matrix_event_id,
-            room_id,
-            sender_mxid,
-            ghost_mxid,
-            thread_root,
-            arrived_as,
-            origin_server_ts,
-            received_at,
-        };
-        Some(Self::new(command, row.holder, row.is_on))
+        parsed(row.request)
     }
 }
 
@@ -68,24 +40,13 @@ pub fn has_requests(room: &RoomId) -> Query<bool> {
 }
 
 /// It takes the place of the sender's earlier one about the same holder, which bounds the queue.
-pub(super) fn request(transaction: &mut Transaction, HistoryRequest { command, choice }: &HistoryRequest) {
+pub(super) fn request(transaction: &mut Transaction, request: &HistoryRequest) {
+    let (room, sender, holder) = (&request.command.room_id, &request.command.sender_mxid, &request.choice.holder);
     let earlier = "DELETE FROM bridge_history_requests WHERE room_id = $1 AND sender_mxid = $2 AND holder = $3";
-    transaction.write(sql!(earlier, command.room_id, command.sender_mxid, choice.holder));
-    transaction.write(sql!(
-        "INSERT INTO bridge_history_requests (matrix_event_id, room_id, sender_mxid, ghost_mxid, thread_root, arrived_as,
-             origin_server_ts, received_at, holder, is_on, due_at) VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
-        command.matrix_event_id,
-        command.room_id,
-        command.sender_mxid,
-        command.ghost_mxid,
-        command.thread_root,
-        command.arrived_as,
-        command.origin_server_ts,
-        command.received_at,
-        choice.holder,
-        i64::from(choice.is_on),
-        transaction.now,
-    ));
+    let insert = "INSERT INTO bridge_history_requests (room_id, sender_mxid, holder, request, due_at)
+        VALUES ($1, $2, $3, $4, $5)";
+    transaction.write(sql!(earlier, room, sender, holder));
+    transaction.write(sql!(insert, room, sender, holder, Json(request), transaction.now));
     transaction.wakes.queue(Queue::HistoryRequests);
 }
 

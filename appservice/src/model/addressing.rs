@@ -104,6 +104,7 @@ pub fn is_part_of_a_word(c: char) -> bool {
 }
 
 fn typed_ids(text: &str) -> impl Iterator<Item = UserId> {
+    #[expect(clippy::expect_used, reason = "the pattern is fixed")]
     static ID: LazyLock<Regex> = LazyLock::new(|| {
         let id = r"@[!-9;-?A-~]+:(?:\[[0-9a-fA-F:.]+\]|[A-Za-z0-9.-]*[A-Za-z0-9])(?::[0-9]+)?";
         Regex::new(id).expect("the pattern is valid")

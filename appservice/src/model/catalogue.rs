@@ -79,7 +79,7 @@ pub const HISTORY_UNAVAILABLE: &str = "History is off for the agents here, and o
 pub const HISTORY_IS_FOR_MODERATORS: &str = "Only a moderator can turn history on or off for the room. Send \
     !history me off to keep your own messages out.";
 pub const OPTED_OUT: &str = "Your messages in this room, old ones too, are kept out of recaps and history. An agent \
-    still gets your requests, and a message of yours that someone replies to.";
+    still gets your requests, and a message of yours that someone replies to or starts a thread on.";
 pub const OPTED_IN: &str = "Your messages in this room may be shown in recaps and history.";
 pub const RECAPS_FROM_NOW: &str = "From now on, anyone here can show an agent this room's latest messages with \
     !recap. Nothing from before this notice is ever shown. Send !history me off to keep your messages out.";
@@ -167,7 +167,9 @@ pub fn recap_tally(shown: i64, left_out: i64) -> String {
 /// A clause that names the file, its fault, and what would do.
 pub fn file_problem(name: &str, problem: &FileProblem, accepted: &FilePolicy) -> String {
     let fault = match problem {
-        FileProblem::TooLarge => format!("is too large: this agent takes {} KiB at most", accepted.max_bytes >> 10),
+        FileProblem::TooLarge => {
+            format!("is too large: this agent takes {:.1} MiB at most", accepted.max_bytes as f64 / f64::from(1 << 20))
+        }
         FileProblem::TooMany => format!(
             "is too much for one request, which takes {MAX_ATTACHMENTS} files and {} MiB",
             MAX_ATTACHED_BYTES >> 20

@@ -44,7 +44,7 @@ pub enum Holder {
 }
 
 /// A `!history` command that has yet to take effect.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct HistoryRequest {
     /// Its ghost is the one that responds.
     pub command: Mention,
@@ -52,18 +52,12 @@ pub struct HistoryRequest {
 }
 
 impl HistoryRequest {
-    /// It counts from the later of the two clocks' times, so that nothing from before an `on` is shown.
-    pub fn new(command: Mention, holder: String, is_on: bool) -> Self {
-        let chosen_at = command.origin_server_ts.max(command.received_at);
-        Self { command, choice: Choice { holder, is_on, chosen_at } }
-    }
-
     pub fn is_for_the_room(&self) -> bool {
         self.choice.holder == *self.command.room_id
     }
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Choice {
     /// The room's ID, or a person's.
     pub holder: String,

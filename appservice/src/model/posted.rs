@@ -52,7 +52,7 @@ impl Posted {
     }
 
     /// Only its sender can edit a message, and an encrypted one only under encryption.
-    pub fn as_last_edited(self, edits: Vec<Self>) -> Self {
+    pub fn with_last_edit(self, edits: Vec<Self>) -> Self {
         let is_sealed = |posted: &Self| matches!(posted.form, Form::Sealed(_));
         let valid = edits.into_iter().filter(|edit| edit.sender == self.sender && is_sealed(edit) == is_sealed(&self));
         match valid.max_by(|one, other| (one.sent_at, &one.id).cmp(&(other.sent_at, &other.id))) {

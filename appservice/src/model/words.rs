@@ -46,6 +46,7 @@ impl Name {
 
 /// The body with each pill as a plain name, and with the addresses of links that only the HTML has.
 pub fn readable(body: &str, links: &[Link]) -> String {
+    #[expect(clippy::expect_used, reason = "the pattern is fixed")]
     static PILL: LazyLock<Regex> = LazyLock::new(|| {
         let pill = r"\[((?:[^\[\]]|\[[^\[\]]*\])*)\]\((?:https://matrix\.to/#/(?:@|%40)|matrix:u/)[^\s()]*\)";
         Regex::new(pill).expect("the pattern is valid")

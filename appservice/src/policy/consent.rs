@@ -66,7 +66,9 @@ pub fn request(command: Mention, holder: Holder, is_on: bool) -> Effect {
         Holder::Room => command.room_id.to_string(),
         Holder::Sender => command.sender_mxid.to_string(),
     };
-    Effect::RequestHistory(HistoryRequest::new(command, holder, is_on))
+    // By the later of the two clocks, so that nothing from before an `on` is shown.
+    let chosen_at = command.origin_server_ts.max(command.received_at);
+    Effect::RequestHistory(HistoryRequest { command, choice: Choice { holder, is_on, chosen_at } })
 }
 
 /// `is_granted` is false for a choice about the room by someone who is no moderator.

@@ -9,9 +9,10 @@ use sotto_common::namespace::Namespace;
 use crate::model::{
     EventId, Private, Timestamp, UserId, catalogue,
     command::Command,
+    event::Body,
     history::{Consent, HistoryPolicy, Tally},
     job::{LastTurn, Mention},
-    message::{Message, Said},
+    message::Said,
     outgoing::FROM_AGENT_KEY,
     posted::Posted,
 };
@@ -92,7 +93,7 @@ impl<'a> Gathering<'a> {
             let is_in_place = posted.relation.thread == *thread || Some(&posted.id) == thread.as_ref();
             let is_earlier = posted.sent_at <= self.scope.prompt.origin_server_ts && posted.id != *prompt;
             if is_in_place && is_earlier && !is_known(&posted) {
-                messages.push(posted.as_last_edited(Vec::from_iter(edit)));
+                messages.push(posted.with_last_edit(Vec::from_iter(edit)));
             }
         }
         messages
@@ -135,7 +136,10 @@ impl<'a> Gathering<'a> {
 
 /// Commands, placeholders, Sotto's own words and what is no message are not, and nobody misses them.
 fn is_conversation(content: &Value, is_ghost: bool) -> bool {
-    let command = || Command::of(&Message::read(content)?, |_| true);
+    let command = || match Body::read("m.room.message", content) {
+        Body::Message(message) => Command::of(&message, |_| true),
+        _ => None,
+    };
     match is_ghost {
         true => content[FROM_AGENT_KEY] == true,
         false => content["msgtype"].is_string() && matches!(command(), None | Some((Command::Ask { .. }, _))),

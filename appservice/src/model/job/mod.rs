@@ -17,7 +17,7 @@ use super::{
 };
 
 /// Who asked what of whom, and where the answer goes.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Mention {
     pub matrix_event_id: EventId,
     pub room_id: RoomId,
@@ -29,7 +29,7 @@ pub struct Mention {
     pub received_at: Timestamp,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Display, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum Arrival {

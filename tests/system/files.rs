@@ -66,6 +66,8 @@ async fn a_refused_file_gets_a_notice_and_no_call() {
     let (mut swapped, mut missing) = (file(b"genuine").await, file(b"gone").await);
     swapped["file"]["url"] = missing["file"]["url"].take();
     missing["file"]["url"] = "mxc://localhost/missing".into();
+    let mut gallery = mention(&w.ghost, "/say-never");
+    gallery["itemtypes"] = json!(vec![file(b"one of many").await; 21]);
     for (message, notice) in [
         (file(&[b'a'; 1_001]).await, "too large"),
         (
@@ -74,6 +76,7 @@ async fn a_refused_file_gets_a_notice_and_no_call() {
         ),
         (swapped, "does not match its checksum"),
         (missing, "cannot be fetched"),
+        (gallery, "takes 20 files"),
     ] {
         owner.post(&room, message).await;
         owner.hears(&room, &w.ghost, notice).await;

@@ -26,16 +26,19 @@ impl Worker {
         others: &[File],
         policy: &FilePolicy,
     ) -> Step<Vec<File>> {
+        let refuse = |name: &Private<String>, problem: FileProblem| {
+            Stop::Refuse((&problem).into(), Private(catalogue::file_problem(&name.0, &problem, policy)))
+        };
+        if let Some(one_too_many) = attachments.get(MAX_ATTACHMENTS.saturating_sub(others.len())) {
+            return Err(refuse(&one_too_many.name, FileProblem::TooMany));
+        }
         let mut files = Vec::new();
         for attachment in attachments {
             let name = attachment.name.clone();
-            let refuse = |problem: FileProblem| {
-                Stop::Refuse((&problem).into(), Private(catalogue::file_problem(&name.0, &problem, policy)))
-            };
-            files.push(self.download(attachment, policy).await?.and_then(|file| policy.admit(file)).map_err(refuse)?);
-            let bytes: usize = others.iter().chain(&files).map(|file| file.bytes.0.len()).sum();
-            if others.len() + files.len() > MAX_ATTACHMENTS || bytes > MAX_ATTACHED_BYTES {
-                return Err(refuse(FileProblem::TooMany));
+            let admitted = self.download(attachment, policy).await?.and_then(|file| policy.admit(file));
+            files.push(admitted.map_err(|problem| refuse(&name, problem))?);
+            if others.iter().chain(&files).map(|file| file.bytes.0.len()).sum::<usize>() > MAX_ATTACHED_BYTES {
+                return Err(refuse(&name, FileProblem::TooMany));
             }
         }
         Ok(files)

@@ -49,23 +49,22 @@ pub struct Gathering<'a> {
     shown: Vec<(Timestamp, String)>,
     bytes: usize,
     left_out: usize,
-    /// Those of them that are too old. They end the search as shown ones do, or it would read the whole room.
-    too_old: usize,
-    is_full: bool,
+    /// Those of them that are too old, or do not fit. They end the search as shown ones do, or it would read it all.
+    out_of_reach: usize,
     has_passed_its_start: bool,
 }
 
 impl<'a> Gathering<'a> {
     pub fn new(scope: Scope<'a>) -> Self {
         let (edits, shown) = Default::default();
-        Self { scope, edits, shown, bytes: 0, left_out: 0, too_old: 0, is_full: false, has_passed_its_start: false }
+        Self { scope, edits, shown, bytes: 0, left_out: 0, out_of_reach: 0, has_passed_its_start: false }
     }
 
     /// How many more messages it can take.
     pub fn wanted(&self) -> usize {
         let most = self.scope.bounds.max_messages as usize;
         let asked_for = if let Span::Recap(count) = self.scope.span { count.min(most) } else { most };
-        if self.is_full { 0 } else { asked_for.saturating_sub(self.shown.len() + self.too_old) }
+        asked_for.saturating_sub(self.shown.len() + self.out_of_reach)
     }
 
     pub fn wants_another_page(&self) -> bool {
@@ -111,9 +110,9 @@ impl<'a> Gathering<'a> {
         let said = said.filter(|_| !is_too_old && !self.scope.consent.is_withdrawn(&posted.sender));
         let quoted = said.map(|said| posted.as_quoted(&said));
         self.bytes += quoted.as_ref().map_or(0, String::len);
-        self.is_full = self.bytes > self.scope.bounds.max_bytes as usize;
-        self.too_old += usize::from(is_too_old);
-        match quoted.filter(|_| !self.is_full) {
+        let is_full = self.bytes > self.scope.bounds.max_bytes as usize;
+        self.out_of_reach += usize::from(is_too_old || is_full);
+        match quoted.filter(|_| !is_full) {
             Some(quoted) => self.shown.push((posted.sent_at, quoted)),
             None => self.left_out += 1,
         }
@@ -205,7 +204,7 @@ mod tests {
             (Span::Recap(50), 0, 999, "a!ask a bcd", 4, Some(0)),
             (Span::Recap(2), 0, 999, "cd", 2, Some(0)),
             (Span::Recap(50), 2, 999, "cd", 2, Some(2)),
-            (Span::Recap(50), 0, 50, "d", 1, Some(1)),
+            (Span::Recap(50), 0, 50, "d", 1, Some(3)),
             (Span::Since(since), 0, 999, "d", 1, None),
         ] {
             assert_eq!(gather(&room, span, readable_from, max_bytes), (expected.into(), Tally { shown, left_out }));

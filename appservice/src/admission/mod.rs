@@ -35,7 +35,7 @@ pub fn routing_facts(key: &ContentKey, origin: &Origin, body: &Body, room: &Room
         _ => return Query::ready(RoutingFacts::default()),
     };
     let Relation { thread, replies_to, .. } = &message.relation;
-    let mentions_no_ghost = message.addressed.iter().all(|user| room.ghost(user).is_none());
+    let mentions_no_ghost = !message.mentions_a_ghost_in(room);
     let antecedents = |event: Option<&EventId>| {
         event.map_or(Query::ready(Vec::new()), |event| events::antecedents(&origin.room, event))
     };

@@ -66,27 +66,18 @@ fn facts(
     let conversations = Vec::from_iter(targets.iter().map(|(ghost, _)| subject.mention(origin, ghost).conversation()));
     let closed_question =
         subject.quotes.as_ref().map_or(Query::ready(None), |event| jobs::closed_question(&origin.room, event));
-    let open = (
-        jobs::awaiting_input_from(key, &origin.room, &origin.sender),
-        closed_question,
-        jobs::open_of(key, &origin.room, &origin.sender).only_if(asked.is_in_direct_chat),
-    );
+    let open_jobs = match asked.is_in_direct_chat {
+        true => jobs::open_of(key, &origin.room, &origin.sender),
+        false => jobs::awaiting_input_from(key, &origin.room, &origin.sender),
+    };
     let reads = (
         events::arrival(&origin.event),
         jobs::ghosts_handling(&subject.event),
-        open.into_query(),
+        (open_jobs, closed_question).into_query(),
         jobs::conversations(&conversations),
         capacity::budgets(origin, now),
     );
-    reads.into_query().map(
-        |(arrival, handled_by, (questions, closed_question_of, in_direct_chat), conversations, budgets)| PromptFacts {
-            arrival,
-            handled_by,
-            questions,
-            closed_question_of,
-            in_direct_chat,
-            conversations,
-            budgets,
-        },
-    )
+    reads.into_query().map(|(arrival, handled_by, (open_jobs, closed_question_of), conversations, budgets)| {
+        PromptFacts { arrival, handled_by, open_jobs, closed_question_of, conversations, budgets }
+    })
 }

@@ -269,7 +269,7 @@ impl RoomWorker {
     ) {
         let Body::Message(message) = body else { return };
         let Relation { thread, replies_to, .. } = &message.relation;
-        let is_new_thread = facts.thread.is_empty() && message.addressed.iter().all(|user| room.ghost(user).is_none());
+        let is_new_thread = facts.thread.is_empty() && !message.mentions_a_ghost_in(room);
         for (event, known) in
             [(replies_to.as_ref(), &mut facts.replied_to), (thread.as_ref().filter(|_| is_new_thread), &mut facts.root)]
         {

@@ -10,6 +10,7 @@ use super::{
     EventId, Private, UserId,
     addressing::{self, Html, Link},
     attachment::{self, Attachment},
+    room::RoomFacts,
     words::{self, Name},
 };
 
@@ -125,6 +126,10 @@ impl Message {
         };
         let names = addressed.iter().flat_map(|user| Name::all_of(user, links)).collect();
         Some(Self { said, addressed, named, names, relation, verifies })
+    }
+
+    pub fn mentions_a_ghost_in(&self, room: &RoomFacts) -> bool {
+        self.addressed.iter().any(|user| room.ghost(user).is_some())
     }
 
     /// The ways in which its text may write these users.

@@ -108,12 +108,10 @@ pub struct PromptFacts {
     pub arrival: i64,
     /// The ghosts for which the subject is a job or a control already.
     pub handled_by: Vec<UserId>,
-    /// The jobs in the room that wait for the sender's answer.
-    pub questions: Vec<JobSnapshot>,
+    /// The sender's in the room: those that wait for an answer, and in a direct chat all.
+    pub open_jobs: Vec<JobSnapshot>,
     /// The ghost whose question the message replies to, if that is no longer open.
     pub closed_question_of: Option<UserId>,
-    /// The sender's open jobs, if the room is a direct chat.
-    pub in_direct_chat: Vec<JobSnapshot>,
     pub conversations: Vec<ConversationFacts>,
     pub budgets: Vec<Spent>,
 }
@@ -192,7 +190,7 @@ impl Admission<'_> {
 
     /// `None` if it answers no question, and so is a prompt of its own.
     fn as_answer(&mut self, mention: &Mention, prompt: &Prompt, asked: &Asked) -> Option<Vec<Effect>> {
-        let asking = self.facts.questions.iter().filter(|asking| asking.job.mention.ghost_mxid == mention.ghost_mxid);
+        let asking = self.facts.open_jobs.iter().filter(|asking| asking.job.mention.ghost_mxid == mention.ghost_mxid);
         let matches =
             asking.filter_map(|asking| Some((job::answering(asking, mention, prompt, self.facts.arrival)?, asking)));
         let found = matches.min_by_key(|(answering, _)| *answering);
@@ -235,7 +233,7 @@ impl Admission<'_> {
             _ => 1 + conversation.follow_ups.filter(|_| !has_paused).unwrap_or_default(),
         };
         let agent = self.rules.agent(&mention.ghost_mxid);
-        let files_before = waiting_files(&self.facts.in_direct_chat, &mention, &prompt);
+        let files_before = waiting_files(&self.facts.open_jobs, &mention, &prompt);
         let lacks_history =
             prompt.recap.is_some() && agent.as_ref().is_some_and(|agent| agent.history.mode == HistoryMode::Off);
         let mut effects = Vec::new();
